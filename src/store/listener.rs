@@ -1,0 +1,61 @@
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+
+use super::{ClaimId, InstanceId};
+
+/// News from a store that spares a locker the wait for its next retry or renewal.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Signal {
+    /// A waiting claim was granted, as surely as a reply would say it. Its request enters without
+    /// asking again, on what is left of the waiting lease. In any doubt, send [`Signal::Check`].
+    Granted {
+        /// The claim.
+        claim: ClaimId,
+        /// As in [`Reply::Granted`](super::Reply::Granted).
+        grant: u64,
+    },
+    /// This claim may have been granted, or removed.
+    Check(ClaimId),
+    /// The key of this name may be free. For stores that keep no queue.
+    Freed(String),
+    /// Signals may have been missed, or claims lost, as after a reconnection.
+    CheckAll,
+}
+
+/// The locker's end of [`Store::listen`](super::Store::listen).
+#[derive(Clone, Debug)]
+pub struct Listener {
+    instance: InstanceId,
+    lease: Duration,
+    signals: mpsc::UnboundedSender<Signal>,
+}
+
+impl Listener {
+    /// A listener for `instance`, and the receiver of its signals.
+    pub fn new(instance: InstanceId, lease: Duration) -> (Self, mpsc::UnboundedReceiver<Signal>) {
+        let (signals, receiver) = mpsc::unbounded_channel();
+        (Self { instance, lease, signals }, receiver)
+    }
+
+    /// The locker whose claims are of interest.
+    pub fn instance(&self) -> InstanceId {
+        self.instance
+    }
+
+    /// That locker's default lease.
+    pub fn lease(&self) -> Duration {
+        self.lease
+    }
+
+    /// Passes on a signal. Never blocks.
+    pub fn send(&self, signal: Signal) {
+        // A locker that has stopped needs no news.
+        let _ = self.signals.send(signal);
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.signals.is_closed()
+    }
+}

@@ -1,0 +1,192 @@
+use std::{
+    collections::HashMap,
+    fmt,
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use hashbrown::HashTable;
+use parking_lot::Mutex;
+use smol_str::SmolStr;
+use tokio::time::Instant;
+
+use super::{
+    Action, Capabilities, Inspection, InstanceId, Ledger, Listener, Op, Reply, Signal, Store,
+    StoreError, async_trait,
+};
+
+/// Locks within one process: for a single instance, for examples and for tests.
+///
+/// Clones share their keys, so several lockers on one `MemoryStore` behave like several instances.
+/// It follows tokio's clock, paused or not, and it can be made to fail on demand.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), tower_lock::Error> {
+/// use tower_lock::{Error, Settings, store::MemoryStore};
+///
+/// let store = MemoryStore::new();
+/// let locker = Settings::new().build(store.clone())?;
+///
+/// let guard = locker.lock("report").await?;
+/// store.lose_leases();
+/// guard.lost().await;
+///
+/// store.set_down(true);
+/// assert!(matches!(locker.lock("report").await, Err(Error::Unavailable(_))));
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct MemoryStore(Arc<Mutex<State>>);
+
+struct State {
+    ledgers: HashTable<Entry>,
+    hasher: RandomState,
+    /// The last idle ledger, kept for its allocation.
+    spare: Ledger,
+    listeners: HashMap<InstanceId, Listener>,
+    last_grant: u64,
+    /// One moment on tokio's clock and in Unix microseconds, so that fences rise across restarts.
+    epoch: (Instant, u64),
+    busy: bool,
+    down: bool,
+}
+
+struct Entry {
+    hash: u64,
+    name: SmolStr,
+    ledger: Ledger,
+}
+
+impl MemoryStore {
+    /// An empty store.
+    pub fn new() -> Self {
+        let unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self(Arc::new(Mutex::new(State {
+            ledgers: HashTable::new(),
+            hasher: RandomState::new(),
+            spare: Ledger::default(),
+            listeners: HashMap::new(),
+            last_grant: 0,
+            epoch: (Instant::now(), unix.as_micros() as u64),
+            busy: false,
+            down: false,
+        })))
+    }
+
+    /// While set, every key looks taken to a new claim.
+    pub fn set_busy(&self, busy: bool) {
+        self.0.lock().busy = busy;
+    }
+
+    /// While set, every call fails as if the store could not be reached.
+    pub fn set_down(&self, down: bool) {
+        self.0.lock().down = down;
+    }
+
+    /// Forgets every claim, so that each holder is told of a loss.
+    pub fn lose_leases(&self) {
+        let mut state = self.0.lock();
+        state.ledgers.clear();
+        state.listeners.values().for_each(|listener| listener.send(Signal::CheckAll));
+    }
+
+    /// How many keys have a live claim.
+    pub fn keys_in_use(&self) -> usize {
+        let state = self.0.lock();
+        let now = state.now();
+        let in_use = |entry: &&Entry| entry.ledger.claims().any(|claim| claim.expires > now);
+        state.ledgers.iter().filter(in_use).count()
+    }
+}
+
+impl State {
+    fn now(&self) -> u64 {
+        self.epoch.1 + self.epoch.0.elapsed().as_micros() as u64
+    }
+
+    fn reachable(&self) -> Result<(), StoreError> {
+        if self.down { Err(StoreError::transient("the memory store is set down")) } else { Ok(()) }
+    }
+
+    fn with_ledger<T>(
+        &mut self,
+        name: &SmolStr,
+        change: impl FnOnce(&mut Ledger, u64, &mut u64) -> T,
+    ) -> Result<T, StoreError> {
+        self.reachable()?;
+        let now = self.now();
+        let hash = self.hasher.hash_one(name);
+        let mut entry = self
+            .ledgers
+            .entry(hash, |entry| entry.name == *name, |entry| entry.hash)
+            .or_insert_with(|| Entry {
+                hash,
+                name: name.clone(),
+                ledger: std::mem::take(&mut self.spare),
+            });
+        let ledger = &mut entry.get_mut().ledger;
+        let outcome = change(ledger, now, &mut self.last_grant);
+        for (claim, signal) in ledger.take_signals() {
+            if let Some(listener) = self.listeners.get(&claim.instance) {
+                listener.send(signal);
+            }
+        }
+        if ledger.is_empty() {
+            self.spare = entry.remove().0.ledger;
+        }
+        Ok(outcome)
+    }
+}
+
+#[async_trait]
+impl Store for MemoryStore {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { immediate: true, ..Capabilities::default() }
+    }
+
+    async fn check(&self) -> Result<(), StoreError> {
+        self.0.lock().reachable()
+    }
+
+    async fn apply(&self, batch: &[Op]) -> Result<Vec<Result<Reply, StoreError>>, StoreError> {
+        Ok(batch.iter().map(|op| self.apply_now(op)).collect())
+    }
+
+    fn apply_now(&self, op: &Op) -> Result<Reply, StoreError> {
+        let mut state = self.0.lock();
+        if state.busy && matches!(op.action, Action::Try | Action::Queue) {
+            return state.reachable().map(|()| Reply::Absent);
+        }
+        state.with_ledger(op.shared_name(), |ledger, now, last| ledger.apply(op, now, last))
+    }
+
+    async fn listen(&self, listener: Listener) {
+        // Claims are placed on the caller's thread, so some may be older than this listener.
+        listener.send(Signal::CheckAll);
+        let mut state = self.0.lock();
+        state.listeners.retain(|_, listener| !listener.is_closed());
+        state.listeners.insert(listener.instance(), listener);
+    }
+
+    async fn inspect(&self, name: &str) -> Result<Inspection, StoreError> {
+        self.0.lock().with_ledger(&name.into(), |ledger, now, _| ledger.inspect(now))
+    }
+
+    async fn force_release(&self, name: &str) -> Result<usize, StoreError> {
+        self.0.lock().with_ledger(&name.into(), Ledger::force_release)
+    }
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for MemoryStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryStore").finish_non_exhaustive()
+    }
+}

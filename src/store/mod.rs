@@ -1,0 +1,105 @@
+//! Where claims live: the [`Store`] trait and the stores that ship with the crate.
+//!
+//! A store places, renews, withdraws and reports on claims, and says when one may have been
+//! granted. Waiting, retries, turns, renewal, loss, re-entry and key sets are the
+//! [`Locker`](crate::Locker)'s job, so a store stays small. Most programs pick one by URL and never
+//! name its type.
+
+mod claim;
+mod error;
+mod ledger;
+mod listener;
+mod memory;
+mod open;
+
+use std::time::Duration;
+
+pub use async_trait::async_trait;
+
+pub use self::claim::{Action, ClaimId, Holder, Inspection, InstanceId, Mode, Op, Reply};
+pub use self::error::StoreError;
+pub use self::ledger::{Claim, Ledger, next_grant};
+pub use self::listener::{Listener, Signal};
+pub use self::memory::MemoryStore;
+pub(crate) use self::open::open;
+
+/// The longest name, in bytes, that a locker asks a store to lock: prefix, resource and id.
+pub const MAX_NAME_LEN: usize = 1400;
+
+/// The longest lease that a waiting claim gets, which bounds how long a dead waiter delays others.
+pub const WAITING_LEASE: Duration = Duration::from_secs(1);
+
+/// A place that several instances agree on, which keeps an ordered line of claims for each key.
+///
+/// # Contract
+///
+/// - Claims on a key are granted in the order in which they were placed, by the rule of
+///   [`Mode::may_join`]. [`Ledger`] implements the whole of it for one key.
+/// - Every [`Op`] can arrive twice, or late, at no harm. None shortens a lease.
+/// - A claim expires by the store's clock, never by an instance's.
+/// - Being granted does not lengthen a waiting claim's lease. Only its own next `Op` does.
+/// - Each exclusive grant of a key has a higher number than the one before, even when the key was
+///   idle in between. An idle key leaves nothing behind.
+/// - Names are compared byte for byte, and may hold any character, NUL included.
+/// - No error and no `Debug` output shows a password.
+#[async_trait]
+pub trait Store: Send + Sync + 'static {
+    /// What this store can do. Read once, before any other call.
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
+    }
+
+    /// Connects if need be, and checks that the store can keep locks now.
+    async fn check(&self) -> Result<(), StoreError>;
+
+    /// Applies a batch, and returns one result for each operation, in the same order.
+    ///
+    /// Withdrawals come first in a batch, then renewals, then new claims. Operations on one key
+    /// take effect in that order; separate batches may overtake each other. An outer error fails
+    /// the whole batch, and leaves its outcome unknown.
+    ///
+    /// The locker drops this future when the store stays silent past its time limit. A connection
+    /// that was in use then should not be used again.
+    async fn apply(&self, batch: &[Op]) -> Result<Vec<Result<Reply, StoreError>>, StoreError>;
+
+    /// Applies one operation on the caller's thread. Called instead of [`apply`](Self::apply) when
+    /// the store is [`Capabilities::immediate`].
+    fn apply_now(&self, _op: &Op) -> Result<Reply, StoreError> {
+        Err(StoreError::permanent("this store cannot answer without I/O"))
+    }
+
+    /// Does the store's background work for one locker, above all passing on wake-ups.
+    ///
+    /// The locker polls this beside its other calls and drops it when it stops. It should outlast
+    /// outages. Signals may be lost: the locker's retries cover for them.
+    async fn listen(&self, _listener: Listener) {}
+
+    /// Reports the live claims on a key.
+    async fn inspect(&self, name: &str) -> Result<Inspection, StoreError>;
+
+    /// Removes the granted claims on a key, lets waiting ones move up, and returns how many it
+    /// removed.
+    async fn force_release(&self, name: &str) -> Result<usize, StoreError>;
+}
+
+/// What a store can do, and how it likes to be called. Start from the default and set fields.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// Whether claims can wait in the store. Without that the locker sends [`Action::Try`] in
+    /// place of [`Action::Queue`], each time under a new id, and refuses strict order.
+    /// Default: `true`.
+    pub queues: bool,
+    /// Whether the store answers without I/O, through [`Store::apply_now`]. Default: `false`.
+    pub immediate: bool,
+    /// The most operations in one batch. Default: 128.
+    pub max_batch: usize,
+    /// The most batches in flight at once. Default: 64.
+    pub max_in_flight: usize,
+}
+
+impl Default for Capabilities {
+    fn default() -> Self {
+        Self { queues: true, immediate: false, max_batch: 128, max_in_flight: 64 }
+    }
+}

@@ -1,0 +1,6 @@
+//! What the test binaries share: real servers on loopback, and ways to make them fail.
+#![allow(dead_code, reason = "each test binary uses its own part")]
+
+pub mod process;
+pub mod proxy;
+pub mod redis;

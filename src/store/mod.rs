@@ -11,6 +11,8 @@ mod ledger;
 mod listener;
 mod memory;
 mod open;
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+mod sql;
 
 use std::time::Duration;
 
@@ -22,6 +24,10 @@ pub use self::ledger::{Claim, Ledger, next_grant};
 pub use self::listener::{Listener, Signal};
 pub use self::memory::MemoryStore;
 pub(crate) use self::open::open;
+#[cfg(feature = "mysql")]
+pub use self::sql::MySqlStore;
+#[cfg(feature = "postgres")]
+pub use self::sql::PostgresStore;
 
 /// The longest name, in bytes, that a locker asks a store to lock: prefix, resource and id.
 pub const MAX_NAME_LEN: usize = 1400;

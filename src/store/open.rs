@@ -28,6 +28,10 @@ pub(crate) fn open(url: &str) -> Result<Box<dyn Store>, StoreError> {
     match scheme.as_str() {
         "memory" if url == "memory://" => Ok(Box::new(MemoryStore::new())),
         "memory" => Err(StoreError::permanent("nothing may follow `memory://`")),
+        #[cfg(feature = "postgres")]
+        "postgres" | "postgresql" => Ok(Box::new(super::PostgresStore::from_url(&url)?)),
+        #[cfg(feature = "mysql")]
+        "mysql" | "mariadb" => Ok(Box::new(super::MySqlStore::from_url(&url)?)),
         _ => Err(unsupported(&scheme)),
     }
 }

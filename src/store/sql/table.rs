@@ -1,0 +1,186 @@
+//! Reading the lock table, and changing it in transactions.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{
+    connections::Connections,
+    dialect::{Dialect, Rows, Setback, store_error},
+    line::{Line, Name, format_claims},
+};
+use crate::store::{Ledger, Signal, StoreError};
+
+/// The counter is the highest of this many rows, so that commits need not wait for each other.
+const COUNTER_ROWS: u8 = 16;
+
+/// How often a transaction is tried in the face of [`Setback`]s.
+const ATTEMPTS: usize = 8;
+
+/// What became of each key of a transaction.
+pub(super) type Outcomes<T> = BTreeMap<Name, Result<T, StoreError>>;
+
+pub(super) struct Table<D: Dialect> {
+    pub(super) connections: Connections<D>,
+}
+
+impl<D: Dialect> Table<D> {
+    pub(super) fn new(dialect: D) -> Self {
+        Self { connections: Connections::new(dialect) }
+    }
+
+    /// Reads the rows that there are for `names`, without locking them or waiting for a lock.
+    pub(super) async fn read(&self, names: &BTreeSet<Name>) -> sqlx::Result<BTreeMap<Name, Line>> {
+        let rows = self.query("read", &Self::list(names)).await?;
+        rows.into_iter().map(Line::parse).collect()
+    }
+
+    /// Finds up to `limit` keys whose claims have all ended.
+    pub(super) async fn expired(&self, limit: usize) -> sqlx::Result<BTreeSet<Name>> {
+        self.query("expired", &limit.to_string()).await.map(names_in)
+    }
+
+    /// Calls `change` with each key's ledger, the clock and the last grant number, and commits the
+    /// result. `change` is called anew if the transaction has to be repeated.
+    pub(super) async fn change<T: Send>(
+        &self,
+        mut names: BTreeSet<Name>,
+        change: impl Fn(&Name, &mut Ledger, u64, &mut u64) -> T + Sync,
+    ) -> sqlx::Result<Outcomes<T>> {
+        let mut outcomes = Outcomes::new();
+        let mut attempts = 0;
+        while !names.is_empty() {
+            attempts += 1;
+            let error = match self.transact(&names, &change).await {
+                Ok(changed) => {
+                    outcomes.extend(changed);
+                    break;
+                }
+                Err(error) => error,
+            };
+            match Setback::of::<D>(&error).filter(|_| attempts < ATTEMPTS) {
+                Some(Setback::MissingTable) => self.create().await?,
+                Some(Setback::Deadlock) => {}
+                Some(Setback::LockTimeout) => {
+                    let error = store_error::<D>(error);
+                    for name in self.locked_among(&names).await? {
+                        names.remove(&name);
+                        outcomes.insert(name, Err(error.clone()));
+                    }
+                }
+                None => return Err(error),
+            }
+        }
+        Ok(outcomes)
+    }
+
+    async fn transact<T: Send>(
+        &self,
+        names: &BTreeSet<Name>,
+        change: &(impl Fn(&Name, &mut Ledger, u64, &mut u64) -> T + Sync),
+    ) -> sqlx::Result<Outcomes<T>> {
+        // An idle key gets an empty row to lock. The counter is read only once the locks are held,
+        // so it includes every grant that these keys have had.
+        let empty_rows: Vec<_> = names.iter().map(|name| Self::row(name, "", 0)).collect();
+        let lock = self.sql("lock", &[&empty_rows.join(",")]);
+        let read = self.sql("read", &[&Self::list(names)]);
+        let (session, rows) = self.connections.start(&(lock + &read)).await?;
+
+        let mut outcomes = Outcomes::new();
+        let mut writes = Writes::default();
+        for columns in rows {
+            let (name, line) = Line::parse(columns)?;
+            let outcome = line.ledger().map(|mut ledger| {
+                let mut last_grant = line.last_grant;
+                let outcome = change(&name, &mut ledger, line.now, &mut last_grant);
+                self.record(&mut writes, &name, &line, ledger, last_grant);
+                outcome
+            });
+            outcomes.insert(name, outcome);
+        }
+        if !outcomes.keys().eq(names) {
+            return Err(sqlx::Error::Protocol("`tower_lock_keys` did not keep the names".into()));
+        }
+        session.finish(&self.ending(writes)).await?;
+        Ok(outcomes)
+    }
+
+    fn record(&self, writes: &mut Writes, name: &Name, old: &Line, mut new: Ledger, grant: u64) {
+        let claims = format_claims(&new);
+        match new.claims().map(|claim| claim.expires).max() {
+            None => writes.idle.push(D::bytes(&name.0)),
+            Some(_) if claims == old.claims => {}
+            Some(expires) => writes.rows.push(Self::row(name, &claims, expires)),
+        }
+        if grant > old.last_grant {
+            writes.last_grant = writes.last_grant.max(Some(grant));
+        }
+        for (claim, signal) in new.take_signals() {
+            let news = match signal {
+                Signal::Granted { grant, .. } => format!("{claim} {grant}"),
+                _ => claim.to_string(),
+            };
+            writes.wake_ups += &self.sql("wake", &[&claim.instance.to_string(), &news]);
+        }
+    }
+
+    /// The statements that end a transaction.
+    fn ending(&self, writes: Writes) -> String {
+        let mut sql = String::new();
+        if !writes.rows.is_empty() {
+            sql += &self.sql("save", &[&writes.rows.join(",")]);
+        }
+        if !writes.idle.is_empty() {
+            sql += &self.sql("remove", &[&writes.idle.join(",")]);
+        }
+        if let Some(grant) = writes.last_grant {
+            let slot = fastrand::u8(..COUNTER_ROWS);
+            sql += &self.sql("count", &[&slot.to_string(), &grant.to_string()]);
+        }
+        // With nothing to write, a rollback frees the rows without waiting for the disk.
+        let end = if sql.is_empty() { "rollback" } else { "commit" };
+        sql + &writes.wake_ups + &self.sql(end, &[])
+    }
+
+    /// The keys whose rows someone else has locked.
+    async fn locked_among(&self, names: &BTreeSet<Name>) -> sqlx::Result<Vec<Name>> {
+        let present = self.read(names).await?;
+        let unlocked = names_in(self.query("unlocked", &Self::list(names)).await?);
+        Ok(present.into_keys().filter(|name| !unlocked.contains(name)).collect())
+    }
+
+    async fn create(&self) -> sqlx::Result<()> {
+        self.connections.query(&self.sql("create", &[D::SCHEMA])).await.map(drop)
+    }
+
+    /// Runs a statement that only reads. A table that is not there yet has no rows.
+    async fn query(&self, statement: &str, value: &str) -> sqlx::Result<Rows> {
+        match self.connections.query(&self.sql(statement, &[value])).await {
+            Err(error) if Setback::of::<D>(&error) == Some(Setback::MissingTable) => Ok(Vec::new()),
+            rows => rows,
+        }
+    }
+
+    fn sql(&self, statement: &str, values: &[&str]) -> String {
+        self.connections.statements.fill(statement, values)
+    }
+
+    fn row(name: &Name, claims: &str, expires: u64) -> String {
+        format!("({},'{claims}',{expires})", D::bytes(&name.0))
+    }
+
+    fn list(names: &BTreeSet<Name>) -> String {
+        names.iter().map(|name| D::bytes(&name.0)).collect::<Vec<_>>().join(",")
+    }
+}
+
+/// What a transaction has to write, as pieces of SQL.
+#[derive(Default)]
+struct Writes {
+    rows: Vec<String>,
+    idle: Vec<String>,
+    last_grant: Option<u64>,
+    wake_ups: String,
+}
+
+fn names_in(rows: Rows) -> BTreeSet<Name> {
+    rows.into_iter().flatten().map(Name).collect()
+}

@@ -4,3 +4,5 @@
 pub mod process;
 pub mod proxy;
 pub mod redis;
+#[cfg(all(feature = "mysql", feature = "postgres"))]
+pub mod sql;

@@ -15,7 +15,10 @@ pub(super) fn parse<O: ConnectOptions>(
         return Err(invalid().with_source("it has another scheme"));
     }
     // A bare `/`, `?` or `#` ends the authority early, and errors would then quote the password.
-    if url.password().is_none() && url[url::Position::BeforePath..].contains('@') {
+    if url.path().contains('@')
+        || url.fragment().is_some()
+        || url.query_pairs().any(|(name, _)| name.contains('@'))
+    {
         return Err(invalid().with_source("percent-encode `/`, `?`, `#` and `@` inside its parts"));
     }
     if let Some((name, _)) = url.query_pairs().find(|(name, _)| !is_parameter(name)) {

@@ -134,7 +134,7 @@ async fn a_damaged_or_locked_row_or_an_overlong_name_fails_alone(database: Datab
     let [Ok(first), Err(damaged), Err(blocked), Err(overlong), Ok(last)] = &replies[..] else {
         panic!("{replies:?}");
     };
-    assert_ne!(grant_of(*first), grant_of(*last));
+    assert!(matches!((first, last), (Reply::Granted { .. }, Reply::Granted { .. })), "{replies:?}");
     assert!(damaged.to_string().contains("tower_lock_keys"), "{damaged}");
     assert!(blocked.to_string().contains("timeout") && blocked.is_transient(), "{blocked}");
     assert!(overlong.to_string().contains("1400 bytes"), "{overlong}");

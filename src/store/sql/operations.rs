@@ -65,11 +65,14 @@ impl<D: Dialect> SqlStore<D> {
             by_key.retain(|name, indices| {
                 let Some(line) = lines.get(name) else { return true };
                 let Ok(ledger) = line.ledger() else { return true };
-                indices.retain(|&index| {
-                    let reply = self.poll(&batch[index], line, &ledger);
-                    reply.map(|reply| replies[index] = Ok(reply)).is_none()
-                });
-                !indices.is_empty()
+                let mut needs_write = false;
+                for &index in &*indices {
+                    match self.poll(&batch[index], line, &ledger) {
+                        Some(reply) => replies[index] = Ok(reply),
+                        None => needs_write = true,
+                    }
+                }
+                needs_write
             });
         }
 

@@ -93,7 +93,7 @@ pub trait Store: Send + Sync + 'static {
 #[non_exhaustive]
 pub struct Capabilities {
     /// Whether claims can wait in the store. Without that the locker sends [`Action::Try`] in
-    /// place of [`Action::Queue`], each time under a new id, and refuses strict order.
+    /// place of [`Action::Queue`], retries under a new id when refused, and offers no strict order.
     /// Default: `true`.
     pub queues: bool,
     /// Whether the store answers without I/O, through [`Store::apply_now`]. Default: `false`.

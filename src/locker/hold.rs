@@ -1,0 +1,261 @@
+use std::{
+    fmt,
+    pin::pin,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use futures_util::future::{select, select_all};
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::Instant};
+use tracing::Span;
+
+use super::{
+    Acquire, Error, Key, Locker,
+    acquire::Wanted,
+    seat::{Seat, Seats},
+    table::Admission,
+};
+use crate::store::Mode;
+
+/// What the code inside a lock knows about it: its fence, and whether it still holds.
+///
+/// A handler gets one from the layer, and a [`Guard`](crate::Guard) dereferences to one. Clones are
+/// cheap and can go to other tasks, but they do not keep the lock.
+#[derive(Clone)]
+pub struct Hold(Arc<Held>);
+
+struct Held {
+    locker: Locker,
+    /// Sorted by name, and never empty.
+    seats: Seats,
+    /// The owner's first hold, unless this is it.
+    root: Option<Hold>,
+    /// In the root: the owner's later holds. Also keeps re-entry and downgrade apart.
+    family: Mutex<Vec<Weak<Held>>>,
+    ended: AtomicBool,
+    on_end: Notify,
+    span: Span,
+}
+
+impl Hold {
+    pub(super) fn new(locker: Locker, seats: Seats, owner: Option<Hold>) -> Self {
+        let Seat { key, name, admission: Admission { fence, .. }, .. } = &*seats[0];
+        let (resource, key) = (key.resource(), name.as_str());
+        let span = tracing::info_span!("lock.hold", resource, key, fence);
+        let hold = Self(Arc::new(Held {
+            locker,
+            seats,
+            root: owner.map(|owner| owner.root().clone()),
+            family: Mutex::default(),
+            ended: false.into(),
+            on_end: Notify::new(),
+            span,
+        }));
+        if let Some(root) = &hold.0.root {
+            let mut family = root.0.family.lock();
+            if family.len() == family.capacity() {
+                family.retain(|member| member.strong_count() > 0);
+            }
+            family.push(Arc::downgrade(&hold.0));
+        }
+        hold
+    }
+
+    /// A hold that no store knows of and that is never lost, for calling a handler in a test.
+    /// Further keys taken through it come from a memory store of its own.
+    ///
+    /// ```
+    /// let hold = tower_lock::Hold::detached(("order", 7), 42);
+    /// assert_eq!((hold.key().as_str(), hold.fence()), ("order:7", 42));
+    /// ```
+    pub fn detached(key: impl Into<Key>, fence: i64) -> Self {
+        let (locker, key) = (Locker::memory(), key.into());
+        let seat =
+            Seat::new(locker.name_of(&key), key, Mode::Exclusive, Admission::detached(fence));
+        Self::new(locker, Seats::from_buf([Arc::new(seat)]), None)
+    }
+
+    /// A number that is higher for each exclusive hold of the key than for any before it. Have the
+    /// resource refuse writes that bear a lower one than it has seen.
+    ///
+    /// Shared holds and permits have no fence, and give 0. For a set this is the fence of
+    /// [`key`](Self::key); see [`fence_of`](Self::fence_of).
+    pub fn fence(&self) -> i64 {
+        self.0.seats[0].admission.fence
+    }
+
+    /// The fence of any key that this hold has, or that its owner holds now, as through an outer
+    /// layer.
+    pub fn fence_of(&self, key: impl Into<Key>) -> Option<i64> {
+        let name = self.0.locker.name_of(&key.into());
+        let seat = self.0.seat(&name).cloned().or_else(|| {
+            let root = self.root();
+            root.0.find_in_family(&root.0.family.lock(), &self.0.locker, &name)
+        });
+        seat.map(|seat| seat.admission.fence)
+    }
+
+    /// The key, or the first of a set in sorted order.
+    pub fn key(&self) -> &Key {
+        &self.0.seats[0].key
+    }
+
+    /// The keys, sorted and distinct.
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = &Key> {
+        self.0.seats.iter().map(|seat| &seat.key)
+    }
+
+    /// How [`key`](Self::key) is held.
+    pub fn mode(&self) -> Mode {
+        self.0.seats[0].mode()
+    }
+
+    /// How many times the owner has entered [`key`](Self::key) and not yet left it.
+    pub fn count(&self) -> u32 {
+        self.0.seats[0].entries()
+    }
+
+    /// Whether every key is still protected, by the clock at this moment. Once false, it stays so.
+    pub fn is_held(&self) -> bool {
+        let now = Instant::now();
+        !self.0.ended.load(Ordering::Acquire)
+            && self.0.seats.iter().all(|seat| seat.admission.validity.holds_at(now))
+    }
+
+    /// Resolves when [`is_held`](Self::is_held) turns false: a key was lost, or the hold is over.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future has no effect on the hold.
+    pub async fn lost(&self) {
+        let ended = pin!(self.0.on_end.notified());
+        if self.0.ended.load(Ordering::Acquire) {
+            return;
+        }
+        match self.0.seats.as_slice() {
+            [seat] => {
+                select(ended, pin!(seat.admission.validity.lost())).await;
+            }
+            seats => {
+                let lost = seats.iter().map(|seat| Box::pin(seat.admission.validity.lost()));
+                select(ended, select_all(lost)).await;
+            }
+        }
+    }
+
+    /// Locks a key for the same owner. If the owner has it already, that costs no round trip and
+    /// keeps its fence, and the key is released when its last guard is dropped.
+    ///
+    /// The request fails with [`Error::Upgrade`] if the owner has the key in a weaker mode, and
+    /// with [`Error::Lost`] if this hold or that key is no longer held.
+    pub fn lock(&self, key: impl Into<Key>) -> Acquire {
+        self.0.locker.lock(key).within(self)
+    }
+
+    /// As [`lock`](Self::lock), for a set of keys.
+    pub fn lock_all(&self, keys: impl IntoIterator<Item: Into<Key>>) -> Acquire {
+        self.0.locker.lock_all(keys).within(self)
+    }
+
+    /// Turns this hold's exclusive keys into shared ones, with no writer getting in between.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Lost`] if the hold is no longer held. [`Error::Upgrade`] if a key has been entered
+    /// more than once, since the other entries count on having it alone.
+    pub fn downgrade(&self) -> Result<(), Error> {
+        let _no_reentry = self.root().0.family.lock();
+        let seats = &self.0.seats;
+        if !self.is_held() {
+            return Err(Error::Lost);
+        }
+        if seats.iter().any(|seat| seat.mode() == Mode::Exclusive && seat.entries() > 1) {
+            return Err(Error::Upgrade);
+        }
+        self.0.locker.engine().change(|table| seats.iter().for_each(|seat| seat.downgrade(table)));
+        Ok(())
+    }
+
+    /// The `lock.hold` span, for instrumenting the work done inside the lock.
+    pub fn span(&self) -> &Span {
+        &self.0.span
+    }
+
+    /// Re-enters those of `wanted` that the owner holds, and removes them from it.
+    pub(super) fn reenter(
+        &self,
+        locker: &Locker,
+        wanted: &mut Wanted,
+        mode: Mode,
+    ) -> Result<Seats, Error> {
+        if !self.is_held() {
+            return Err(Error::Lost);
+        }
+        let (root, now) = (self.root(), Instant::now());
+        let family = root.0.family.lock();
+        let held =
+            wanted.iter().filter_map(|(name, _)| root.0.find_in_family(&family, locker, name));
+        let mut seats: Seats = held.collect();
+        for seat in &seats {
+            if !seat.admission.validity.holds_at(now) {
+                return Err(Error::Lost);
+            }
+            if seat.mode() != Mode::Exclusive && seat.mode() != mode {
+                return Err(Error::Upgrade);
+            }
+        }
+        seats.retain(|seat| seat.reenter());
+        wanted.retain(|(name, _)| seats.binary_search_by(|seat| seat.name.cmp(name)).is_err());
+        Ok(seats)
+    }
+
+    /// Marks the hold as over, and returns what it had.
+    pub(super) fn end(&self) -> Option<(&Locker, &Seats)> {
+        let is_first = !self.0.ended.swap(true, Ordering::AcqRel);
+        is_first.then(|| {
+            self.0.on_end.notify_waiters();
+            (&self.0.locker, &self.0.seats)
+        })
+    }
+
+    pub(super) fn locker(&self) -> &Locker {
+        &self.0.locker
+    }
+
+    fn root(&self) -> &Hold {
+        self.0.root.as_ref().unwrap_or(self)
+    }
+}
+
+impl Held {
+    fn seat(&self, name: &str) -> Option<&Arc<Seat>> {
+        let index = self.seats.binary_search_by(|seat| seat.name.as_str().cmp(name));
+        index.ok().map(|index| &self.seats[index])
+    }
+
+    fn find_in_family(
+        &self,
+        family: &[Weak<Held>],
+        locker: &Locker,
+        name: &str,
+    ) -> Option<Arc<Seat>> {
+        let find = |held: &Held| {
+            let seat = held.seat(name).filter(|seat| seat.entries() > 0)?;
+            held.locker.is(locker).then(|| seat.clone())
+        };
+        find(self).or_else(|| family.iter().find_map(|member| find(&*member.upgrade()?)))
+    }
+}
+
+impl fmt::Debug for Hold {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Hold")
+            .field("keys", &self.keys().map(Key::as_str).collect::<Vec<_>>())
+            .field("mode", &self.mode())
+            .field("fence", &self.fence())
+            .finish_non_exhaustive()
+    }
+}

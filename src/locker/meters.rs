@@ -1,0 +1,108 @@
+//! The series that go to the `metrics` facade, looked up once for each resource.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use metrics::{Counter, Gauge, Histogram, Unit, counter, gauge, histogram};
+use parking_lot::RwLock;
+use tokio::time::Instant;
+
+use super::telemetry::{Outcome, Trouble};
+
+const ACQUISITIONS: &str = "tower_lock_acquisitions_total";
+const WAIT: &str = "tower_lock_wait_seconds";
+const HOLD: &str = "tower_lock_hold_seconds";
+const WAITERS: &str = "tower_lock_waiters";
+const HOLDS: &str = "tower_lock_holds";
+const STORE_LATENCY: &str = "tower_lock_store_latency_seconds";
+
+/// In the order of [`Trouble`].
+const TROUBLES: [(&str, &str); 4] = [
+    ("tower_lock_lost_leases_total", "Leases that ended while they were held"),
+    ("tower_lock_long_holds_total", "Holds that lasted longer than expected"),
+    ("tower_lock_renewal_failures_total", "Renewals that failed and were retried"),
+    ("tower_lock_release_failures_total", "Releases whose first try failed"),
+];
+
+pub(super) struct Telemetry {
+    by_resource: RwLock<BTreeMap<&'static str, Meters>>,
+    store_latency: Histogram,
+}
+
+#[derive(Clone)]
+pub(super) struct Meters(Arc<Series>);
+
+struct Series {
+    acquisitions: [Counter; Outcome::LABELS.len()],
+    troubles: [Counter; TROUBLES.len()],
+    wait: Histogram,
+    hold: Histogram,
+    waiters: Gauge,
+    holds: Gauge,
+}
+
+impl Telemetry {
+    pub fn new() -> Self {
+        metrics::describe_counter!(ACQUISITIONS, "Requests for a lock, by how they ended");
+        metrics::describe_histogram!(WAIT, Unit::Seconds, "Time until a lock or a refusal");
+        metrics::describe_histogram!(HOLD, Unit::Seconds, "Time inside a lock");
+        metrics::describe_gauge!(WAITERS, "Requests that wait for a lock now");
+        metrics::describe_gauge!(HOLDS, "Requests inside a lock now");
+        metrics::describe_histogram!(STORE_LATENCY, Unit::Seconds, "Time of one call to the store");
+        for (name, description) in TROUBLES {
+            metrics::describe_counter!(name, description);
+        }
+        Self { by_resource: RwLock::default(), store_latency: histogram!(STORE_LATENCY) }
+    }
+
+    pub fn meters(&self, resource: &'static str) -> Meters {
+        let known = self.by_resource.read().get(resource).cloned();
+        known.unwrap_or_else(|| {
+            self.by_resource.write().entry(resource).or_insert(Meters::new(resource)).clone()
+        })
+    }
+
+    pub fn store_answered(&self, sent_at: Instant) {
+        self.store_latency.record(sent_at.elapsed());
+    }
+}
+
+impl Meters {
+    /// Registers every series at zero, so that a rate sees the first failure too.
+    fn new(resource: &'static str) -> Self {
+        Self(Arc::new(Series {
+            acquisitions: Outcome::LABELS.map(
+                |outcome| counter!(ACQUISITIONS, "resource" => resource, "outcome" => outcome),
+            ),
+            troubles: TROUBLES.map(|(name, _)| counter!(name, "resource" => resource)),
+            wait: histogram!(WAIT, "resource" => resource),
+            hold: histogram!(HOLD, "resource" => resource),
+            waiters: gauge!(WAITERS, "resource" => resource),
+            holds: gauge!(HOLDS, "resource" => resource),
+        }))
+    }
+
+    pub fn wait_began(&self) {
+        self.0.waiters.increment(1);
+    }
+
+    /// `waited` is `None` for a request that was answered at once, and so never began to wait.
+    pub fn wait_ended(&self, outcome: Outcome, waited: Option<Duration>) {
+        self.0.acquisitions[outcome as usize].increment(1);
+        self.0.wait.record(waited.unwrap_or_default());
+        if waited.is_some() {
+            self.0.waiters.decrement(1);
+        }
+        if matches!(outcome, Outcome::Acquired) {
+            self.0.holds.increment(1);
+        }
+    }
+
+    pub fn hold_ended(&self, held: Duration) {
+        self.0.holds.decrement(1);
+        self.0.hold.record(held);
+    }
+
+    pub fn count(&self, trouble: Trouble) {
+        self.0.troubles[trouble as usize].increment(1);
+    }
+}

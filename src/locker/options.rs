@@ -1,0 +1,182 @@
+//! The terms of one request for a lock.
+
+use std::{ops::RangeInclusive, time::Duration};
+
+use super::Error;
+use crate::store::{Capabilities, Mode};
+
+/// Longer spans count as this one, so that adding them to an instant cannot overflow.
+pub(super) const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
+
+const LEASES: RangeInclusive<Duration> =
+    Duration::from_millis(10)..=Duration::from_secs(7 * 24 * 60 * 60);
+
+/// Everything about a request for a lock but its keys. Start from
+/// [`Locker::options`](crate::Locker::options).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Options {
+    /// How the keys are held. Default: exclusively.
+    pub mode: Mode,
+    /// How long to wait for them. Default: 5 s.
+    pub wait: Wait,
+    /// How they are kept. Default: 10 s, renewed.
+    pub lease: Lease,
+    /// Whether to queue in the store, first come, first served across all instances, at a round
+    /// trip for each hand-off. Default: `false`, which is that order within an instance, and turns
+    /// between instances.
+    pub strict_order: bool,
+}
+
+impl Options {
+    pub(super) fn validate(&self, store: &Capabilities) -> Result<(), Error> {
+        let problem = if self.mode == Mode::Permits(0) {
+            "`permits` must be at least 1"
+        } else if !LEASES.contains(&self.lease.length()) {
+            "`lease` must be between 10 ms and 7 days"
+        } else if self.lease.max_hold == 0 {
+            "`max_hold` must be at least 1 ms"
+        } else if self.lease.expected_hold == 0 {
+            "`expected_hold` must be at least 1 ms"
+        } else if self.strict_order && !store.queues {
+            "`strict_order` needs a store that keeps a queue, and this one does not"
+        } else {
+            return Ok(());
+        };
+        Err(Error::InvalidSettings(problem.to_owned()))
+    }
+}
+
+/// How long a request waits for a key. A [`Duration`] converts to [`Wait::up_to`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Wait {
+    shortest: Duration,
+    longest: Duration,
+}
+
+impl Wait {
+    /// Ask once, and give up if the key is taken.
+    pub const NEVER: Self = Self { shortest: Duration::ZERO, longest: Duration::ZERO };
+
+    /// Give up after `limit`.
+    pub fn up_to(limit: Duration) -> Self {
+        let limit = limit.min(FOREVER);
+        Self { shortest: limit, longest: limit }
+    }
+
+    /// Give up when `attempts` tries, with a random `pause` between them, would have run out:
+    /// `Wait::attempts(3, 100 ms..=500 ms)` gives up after 200 ms to 1 s.
+    ///
+    /// The request keeps its place during the pauses, and enters as soon as the key is free.
+    ///
+    /// # Panics
+    ///
+    /// If `attempts` is 0 or `pause` is empty.
+    #[track_caller]
+    pub fn attempts(attempts: u32, pause: RangeInclusive<Duration>) -> Self {
+        assert!(attempts > 0, "`attempts` must be at least 1");
+        assert!(!pause.is_empty(), "the range of pauses {pause:?} is empty");
+        let total = |pause: &Duration| pause.saturating_mul(attempts - 1).min(FOREVER);
+        Self { shortest: total(pause.start()), longest: total(pause.end()) }
+    }
+
+    /// Whether a taken key is refused at once.
+    pub fn is_never(&self) -> bool {
+        self.longest.is_zero()
+    }
+
+    pub(super) fn draw(&self, random: &mut fastrand::Rng) -> Duration {
+        if self.shortest == self.longest {
+            return self.longest;
+        }
+        self.shortest + (self.longest - self.shortest).mul_f64(random.f64())
+    }
+}
+
+impl Default for Wait {
+    fn default() -> Self {
+        Self::up_to(Duration::from_secs(5))
+    }
+}
+
+impl From<Duration> for Wait {
+    fn from(limit: Duration) -> Self {
+        Self::up_to(limit)
+    }
+}
+
+/// How a key is kept, and for how long. A [`Duration`] converts to [`Lease::renewing`].
+///
+/// The length is how long a crashed holder blocks others, and how long a holder can ride out a
+/// silent store. It counts in whole milliseconds, from 10 ms to 7 days.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lease {
+    // In milliseconds, since every waiting request and every claim carries a copy.
+    length: u32,
+    fixed: bool,
+    max_hold: u64,
+    expected_hold: u64,
+}
+
+impl Lease {
+    /// A lease that is renewed each third of its length, for as long as the hold lasts.
+    pub fn renewing(length: Duration) -> Self {
+        Self {
+            length: millis(length).try_into().unwrap_or(u32::MAX),
+            fixed: false,
+            max_hold: millis(length.max(Duration::from_secs(5 * 60))),
+            expected_hold: millis(length),
+        }
+    }
+
+    /// A lease that is not renewed: the hold is lost when it runs out.
+    pub fn fixed(length: Duration) -> Self {
+        Self { fixed: true, ..Self::renewing(length) }
+    }
+
+    /// Ends a hold that lasts this long, as a loss. Default: 5 minutes, or one lease if that is
+    /// longer. [`Duration::MAX`] lifts the limit.
+    #[must_use]
+    pub fn max_hold(self, limit: Duration) -> Self {
+        Self { max_hold: millis(limit), ..self }
+    }
+
+    /// Logs and counts a hold that lasts longer than this. Default: one lease.
+    #[must_use]
+    pub fn expected_hold(self, expected: Duration) -> Self {
+        Self { expected_hold: millis(expected), ..self }
+    }
+
+    /// How long the store keeps the key without a renewal.
+    pub fn length(&self) -> Duration {
+        Duration::from_millis(self.length.into())
+    }
+
+    pub(super) fn is_fixed(&self) -> bool {
+        self.fixed
+    }
+
+    pub(super) fn hold_limit(&self) -> Duration {
+        Duration::from_millis(self.max_hold)
+    }
+
+    pub(super) fn hold_expected(&self) -> Duration {
+        Duration::from_millis(self.expected_hold)
+    }
+}
+
+fn millis(span: Duration) -> u64 {
+    span.min(FOREVER).as_millis() as u64
+}
+
+impl Default for Lease {
+    fn default() -> Self {
+        Self::renewing(Duration::from_secs(10))
+    }
+}
+
+impl From<Duration> for Lease {
+    fn from(length: Duration) -> Self {
+        Self::renewing(length)
+    }
+}

@@ -1,0 +1,71 @@
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, AtomicU32, Ordering},
+};
+
+use smallvec::SmallVec;
+use smol_str::SmolStr;
+use tokio::{sync::oneshot, time::Instant};
+
+use super::{Key, Locker, table::Admission, table::Table};
+use crate::store::{Mode, StoreError};
+
+pub(super) type Seats = SmallVec<[Arc<Seat>; 1]>;
+
+/// One key as one owner holds it. Each guard that entered or re-entered it counts as an entry.
+#[derive(Debug)]
+pub(super) struct Seat {
+    pub name: SmolStr,
+    pub key: Key,
+    pub admission: Admission,
+    mode: Mode,
+    downgraded: AtomicBool,
+    entries: AtomicU32,
+}
+
+impl Seat {
+    pub fn new(name: SmolStr, key: Key, mode: Mode, admission: Admission) -> Self {
+        Self { name, key, admission, mode, downgraded: false.into(), entries: 1.into() }
+    }
+
+    pub fn mode(&self) -> Mode {
+        if self.downgraded.load(Ordering::Acquire) { Mode::Shared } else { self.mode }
+    }
+
+    pub fn entries(&self) -> u32 {
+        self.entries.load(Ordering::Acquire)
+    }
+
+    /// Counts one more entry, unless the key has been released.
+    pub fn reenter(&self) -> bool {
+        let one_more = |entries: u32| (entries > 0).then_some(entries + 1);
+        self.entries.fetch_update(Ordering::AcqRel, Ordering::Acquire, one_more).is_ok()
+    }
+
+    pub fn downgrade(&self, table: &mut Table) {
+        // The last entry is counted out before the table is locked to release it.
+        if self.entries() > 0 && self.mode() == Mode::Exclusive {
+            self.downgraded.store(true, Ordering::Release);
+            if let Some(claim) = self.admission.claim() {
+                table.downgrade(claim);
+            }
+        }
+    }
+
+    /// Counts out one entry of each seat, and releases together those that had no other.
+    pub fn leave_all(
+        seats: &[Arc<Seat>],
+        locker: &Locker,
+        mut confirm: impl FnMut() -> Option<oneshot::Sender<StoreError>>,
+    ) -> Option<Instant> {
+        let last_out = seats.iter().filter(|seat| seat.entries.fetch_sub(1, Ordering::AcqRel) == 1);
+        let claims: SmallVec<[usize; 4]> =
+            last_out.filter_map(|seat| seat.admission.claim()).collect();
+        (!claims.is_empty()).then(|| {
+            locker.engine().change(|table| {
+                claims.into_iter().for_each(|claim| table.vacate(claim, confirm()));
+                table.now()
+            })
+        })
+    }
+}

@@ -1,0 +1,81 @@
+//! A first-in, first-out list from which any entry can leave in constant time.
+
+use slab::Slab;
+
+/// One ticket's place in the queue of one key.
+pub(super) struct Spot {
+    pub ticket: usize,
+    /// Which of the ticket's keys this is.
+    pub part: usize,
+    /// Stays only until it is known whether the key is free.
+    pub is_try: bool,
+    previous: Option<usize>,
+    next: Option<usize>,
+}
+
+/// The ends of a list whose entries live in a slab that all lanes share.
+#[derive(Default)]
+pub(super) struct Queue {
+    first: Option<usize>,
+    last: Option<usize>,
+    len: usize,
+    tries: usize,
+}
+
+impl Queue {
+    pub fn first(&self) -> Option<usize> {
+        self.first
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn push(
+        &mut self,
+        spots: &mut Slab<Spot>,
+        ticket: usize,
+        part: usize,
+        is_try: bool,
+    ) -> usize {
+        let spot = spots.insert(Spot { ticket, part, is_try, previous: self.last, next: None });
+        match self.last.replace(spot) {
+            Some(previous) => spots[previous].next = Some(spot),
+            None => self.first = Some(spot),
+        }
+        self.len += 1;
+        self.tries += usize::from(is_try);
+        spot
+    }
+
+    pub fn remove(&mut self, spots: &mut Slab<Spot>, spot: usize) -> Spot {
+        let spot = spots.remove(spot);
+        match spot.previous {
+            Some(previous) => spots[previous].next = spot.next,
+            None => self.first = spot.next,
+        }
+        match spot.next {
+            Some(next) => spots[next].previous = spot.previous,
+            None => self.last = spot.previous,
+        }
+        self.len -= 1;
+        self.tries -= usize::from(spot.is_try);
+        spot
+    }
+
+    /// Turns a try into a spot that waits.
+    pub fn stay(&mut self, spots: &mut Slab<Spot>, spot: usize) {
+        self.tries -= usize::from(std::mem::take(&mut spots[spot].is_try));
+    }
+
+    pub fn iter(&self, spots: &Slab<Spot>) -> impl Iterator<Item = usize> {
+        std::iter::successors(self.first, |&spot| spots[spot].next)
+    }
+
+    /// The tries, last first. They do not stay long, so they are all near the end.
+    pub fn tries(&self, spots: &Slab<Spot>) -> impl Iterator<Item = usize> {
+        std::iter::successors(self.last, |&spot| spots[spot].previous)
+            .filter(|&spot| spots[spot].is_try)
+            .take(self.tries)
+    }
+}

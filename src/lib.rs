@@ -1,6 +1,8 @@
 //! A Tower layer that holds a distributed lock on the resource that a request names.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod locker;
 pub mod store;
 
@@ -8,3 +10,7 @@ pub use locker::{
     Acquire, Error, Guard, Hold, Key, Lease, Locker, Locking, Options, Settings, Wait,
 };
 pub use store::Mode;
+
+#[cfg(all(doctest, feature = "conformance"))]
+#[doc = include_str!("../docs/writing-a-store.md")]
+struct WritingAStore;

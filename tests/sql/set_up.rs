@@ -19,6 +19,13 @@ on_both_databases!(
 );
 
 async fn instances_that_start_together_create_the_tables_once(database: Database) {
+    if database.kind == Kind::Postgres {
+        // Slow DDL makes sure that the instances meet inside it.
+        let slow = "CREATE FUNCTION dawdle() RETURNS event_trigger LANGUAGE plpgsql
+            AS 'BEGIN PERFORM pg_sleep(0.02); END';
+            CREATE EVENT TRIGGER slow ON ddl_command_end EXECUTE FUNCTION dawdle()";
+        database.run(slow).await;
+    }
     let clients: Vec<_> = (0..8).map(|_| Client::new(&database.url())).collect();
     for _ in 0..4 {
         // This connects each of them, so that they then set off at the same moment.

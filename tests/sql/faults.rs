@@ -1,14 +1,12 @@
 //! Crashes, frozen clients, deadlocks and rows that others have meddled with.
 
-use std::time::Duration;
-
 use tokio::time::timeout;
 use tower_lock::store::{Action, MAX_NAME_LEN, Reply};
 
 use crate::{
     client::{Client, grant_of, with},
     support::{
-        process::eventually,
+        process::{PATIENCE, eventually},
         proxy::{Direction, Fault, Proxy},
         sql::{Database, Kind},
     },
@@ -20,6 +18,7 @@ on_both_databases!(
     a_batch_whose_commit_went_unanswered_can_be_sent_again,
     a_deadlock_victim_tries_again,
     a_damaged_or_locked_row_or_an_overlong_name_fails_alone,
+    a_release_of_most_rows_does_not_wait_for_the_others,
 );
 
 async fn a_grant_survives_a_crash_of_the_database(database: Database) {
@@ -75,7 +74,7 @@ async fn a_batch_whose_commit_went_unanswered_can_be_sent_again(database: Databa
         () = commit.fired() => {}
     }
     // The abandoned connection is silent for good, so this needs a new one.
-    let reply = timeout(Duration::from_secs(60), client.send(Action::Queue, &claim[0])).await;
+    let reply = timeout(PATIENCE, client.send(Action::Queue, &claim[0])).await;
     grant_of(reply.unwrap());
     let inspection = client.store.inspect("key").await.unwrap();
     assert_eq!((inspection.holders.len(), inspection.waiting), (1, 0));
@@ -141,4 +140,20 @@ async fn a_damaged_or_locked_row_or_an_overlong_name_fails_alone(database: Datab
 
     operator.run("ROLLBACK").await;
     grant_of(client.send(Action::Renew, &locked).await);
+}
+
+async fn a_release_of_most_rows_does_not_wait_for_the_others(database: Database) {
+    let client = Client::new(&database.url());
+    client.hold("locked").await;
+    let mut operator = database.session().await;
+    operator.run("BEGIN; SELECT 1 FROM tower_lock_keys WHERE name = 'locked' FOR UPDATE").await;
+
+    for keys in [1, 2, 10, 100, 256, 256, 256, 256] {
+        let claim = |_| client.claim(&format!("order:{}", fastrand::u64(..)));
+        let claims: Vec<_> = (0..keys).map(claim).collect();
+        client.store.apply(&claims).await.unwrap();
+        let releases: Vec<_> = claims.iter().map(|claim| with(Action::Withdraw, claim)).collect();
+        let replies = client.store.apply(&releases).await.unwrap();
+        assert!(replies.iter().all(Result::is_ok));
+    }
 }

@@ -19,6 +19,8 @@ pub(super) trait Dialect: Send + Sync + 'static {
     const SCHEMA: &str;
     /// The text of the [`Statements`].
     const STATEMENTS: &str;
+    /// How many names the `remove` statement takes.
+    const REMOVE_AT_ONCE: usize;
 
     fn connect(&self) -> impl Future<Output = sqlx::Result<Self::Connection>> + Send;
 

@@ -128,8 +128,8 @@ impl<D: Dialect> Table<D> {
         if !writes.rows.is_empty() {
             sql += &self.sql("save", &[&writes.rows.join(",")]);
         }
-        if !writes.idle.is_empty() {
-            sql += &self.sql("remove", &[&writes.idle.join(",")]);
+        for idle in writes.idle.chunks(D::REMOVE_AT_ONCE) {
+            sql += &self.sql("remove", &[&idle.join(",")]);
         }
         if let Some(grant) = writes.last_grant {
             let slot = fastrand::u8(..COUNTER_ROWS);

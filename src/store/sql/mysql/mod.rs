@@ -117,6 +117,8 @@ impl Dialect for MySql {
     const NAME: &str = "MySQL";
     const SCHEMA: &str = MySqlStore::SCHEMA;
     const STATEMENTS: &str = include_str!("statements.sql");
+    // Given a list, the planner may scan the table whatever the hints, and so lock others' rows.
+    const REMOVE_AT_ONCE: usize = 1;
 
     async fn connect(&self) -> sqlx::Result<MySqlConnection> {
         let mut connection = (self.options)().disable_statement_logging().connect().await?;

@@ -29,8 +29,7 @@ INSERT INTO tower_lock_keys (name, claims, expires) VALUES $1
 ON DUPLICATE KEY UPDATE claims = VALUES(claims), expires = VALUES(expires);
 
 -- name: remove
--- Left to itself the planner scans a small table, and waits for the rows of other transactions.
-DELETE tower_lock_keys FROM tower_lock_keys FORCE INDEX (PRIMARY) WHERE name IN ($1);
+DELETE FROM tower_lock_keys WHERE name = $1;
 
 -- name: count
 INSERT INTO tower_lock_counter (slot, last_grant) VALUES ($1, $2)

@@ -107,6 +107,7 @@ impl Dialect for Postgres {
     const NAME: &str = "PostgreSQL";
     const SCHEMA: &str = PostgresStore::SCHEMA;
     const STATEMENTS: &str = include_str!("statements.sql");
+    const REMOVE_AT_ONCE: usize = usize::MAX;
 
     async fn connect(&self) -> sqlx::Result<PgConnection> {
         self.options().connect().await

@@ -28,6 +28,7 @@ macro_rules! on_both_databases {
 
 mod client;
 mod faults;
+mod locking;
 mod set_up;
 mod table;
 mod waking;

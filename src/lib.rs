@@ -3,9 +3,11 @@
 
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod http;
 mod locker;
 pub mod store;
 
+pub use self::http::{Body, Cause, LockLayer, LockService, Refusal, ResponseFuture, key};
 pub use locker::{
     Acquire, Error, Guard, Hold, Key, Lease, Locker, Locking, Options, Settings, Wait,
 };

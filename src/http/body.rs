@@ -1,0 +1,145 @@
+use std::{
+    any::Any,
+    collections::VecDeque,
+    fmt, mem,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http_body::{Frame, SizeHint};
+use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
+use tower::BoxError;
+
+use super::read_ahead::Charge;
+
+/// What polling a body yields before its end.
+pub(super) type Item = Result<Frame<Bytes>, BoxError>;
+
+/// The body of the layer's responses, and a request body that the layer can read ahead.
+///
+/// hyper's `Incoming` cannot be put together again once read, so a server on plain hyper wraps it:
+/// `.map_request(|request: Request<Incoming>| request.map(Body::new))`. axum needs nothing.
+pub struct Body {
+    /// Read ahead, and due first. Most bodies are no more than this.
+    first: Bytes,
+    /// Read ahead, and due next.
+    more: VecDeque<Item>,
+    unread: Option<UnsyncBoxBody<Bytes, BoxError>>,
+    /// The source's own hint, less what was passed on. An exact size worked out from the frames
+    /// would make an HTTP/1 server drop the trailers.
+    hint: SizeHint,
+    /// Counts a request body against its layer's buffer until it is read or dropped.
+    _charge: Option<Charge>,
+}
+
+impl Body {
+    /// Wraps another body, keeping its frames, size hint and errors.
+    pub fn new<B>(mut body: B) -> Self
+    where
+        B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
+        if let Some(body) = (&mut body as &mut dyn Any).downcast_mut::<Self>() {
+            return mem::take(body);
+        }
+        let hint = body.size_hint();
+        let unread = (!body.is_end_stream()).then(|| body.map_err(Into::into).boxed_unsync());
+        Self { unread, hint, ..Self::default() }
+    }
+
+    /// Reads one more frame from the source and keeps it. Returns its length.
+    pub(super) fn poll_ahead(&mut self, cx: &mut Context<'_>) -> Poll<usize> {
+        let Some(item) = ready!(self.poll_unread(cx)) else { return Poll::Ready(0) };
+        let len = data_len(&item);
+        match item.map(Frame::into_data) {
+            Ok(Ok(data)) if self.first.is_empty() && self.more.is_empty() => self.first = data,
+            Ok(Ok(data)) => self.more.push_back(Ok(Frame::data(data))),
+            Ok(Err(trailers)) => self.more.push_back(Ok(trailers)),
+            Err(error) => self.more.push_back(Err(error)),
+        }
+        Poll::Ready(len)
+    }
+
+    /// Whether the source has ended, and been dropped.
+    pub(super) fn is_complete(&self) -> bool {
+        self.unread.is_none()
+    }
+
+    /// Makes a request body whole again: `data` goes before what is left, and `trailers` after.
+    pub(super) fn put_back(
+        mut self,
+        data: Bytes,
+        trailers: Option<Frame<Bytes>>,
+        hint: SizeHint,
+        charge: Charge,
+    ) -> Self {
+        self.more.extend(trailers.map(Ok));
+        Self { first: data, hint, _charge: Some(charge), ..self }
+    }
+
+    fn poll_unread(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item>> {
+        use http_body::Body;
+        let Some(unread) = &mut self.unread else { return Poll::Ready(None) };
+        let item = ready!(Pin::new(&mut *unread).poll_frame(cx));
+        if !matches!(&item, Some(Ok(frame)) if frame.is_data()) || unread.is_end_stream() {
+            self.unread = None;
+        }
+        Poll::Ready(item)
+    }
+}
+
+pub(super) fn data_len(item: &Item) -> usize {
+    item.as_ref().ok().and_then(Frame::data_ref).map_or(0, Bytes::len)
+}
+
+/// What is left of `hint` after `item`.
+fn hint_after(hint: &SizeHint, item: &Item) -> SizeHint {
+    let len = data_len(item) as u64;
+    let mut left = SizeHint::new();
+    left.set_lower(hint.lower().saturating_sub(len));
+    if let Some(upper) = hint.upper() {
+        left.set_upper(upper.saturating_sub(len));
+    }
+    left
+}
+
+impl http_body::Body for Body {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Item>> {
+        let item = if !self.first.is_empty() {
+            Some(Ok(Frame::data(mem::take(&mut self.first))))
+        } else if !self.more.is_empty() {
+            self.more.pop_front()
+        } else {
+            ready!(self.poll_unread(cx))
+        };
+        if let Some(item) = &item {
+            self.hint = hint_after(&self.hint, item);
+        }
+        Poll::Ready(item)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.first.is_empty() && self.more.is_empty() && self.unread.is_none()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.hint.clone()
+    }
+}
+
+/// An empty body.
+impl Default for Body {
+    fn default() -> Self {
+        let hint = SizeHint::with_exact(0);
+        Self { first: Bytes::new(), more: VecDeque::new(), unread: None, hint, _charge: None }
+    }
+}
+
+impl fmt::Debug for Body {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Body").field("size_hint", &self.hint).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,155 @@
+//! A handler under its lock: never polled once the lock is lost, and dropped before it is released.
+
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use futures_util::future::BoxFuture;
+use http::{Response, StatusCode};
+use tokio::runtime::Handle;
+
+use super::{Body, config::Config, future::Outcome, streaming};
+use crate::{Error, Guard, Hold};
+
+/// A body that keeps yielding past this many frames, or bytes, is a stream even if it never waits.
+const MAX_READY_FRAMES: usize = 32;
+const MAX_READY_BYTES: usize = 256 << 10;
+/// A message, its trailers and the end count as ready whatever their size.
+const MIN_READY_FRAMES: usize = 3;
+
+pub(super) type Handler<E> = BoxFuture<'static, Outcome<E>>;
+
+/// What has to be remembered of the request.
+#[derive(Clone, Copy)]
+pub(super) struct Call {
+    pub grpc: bool,
+    pub head_only: bool,
+    /// Whether an outer layer holds a lock for it too.
+    pub nested: bool,
+}
+
+/// A guard, and an alarm for its loss that costs nothing until something has to wait.
+pub(super) struct Watch {
+    pub guard: Guard,
+    lost: Option<BoxFuture<'static, ()>>,
+}
+
+impl Watch {
+    pub fn new(guard: Guard) -> Self {
+        Self { guard, lost: None }
+    }
+
+    pub fn poll_lost(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let lost = self.lost.get_or_insert_with(|| {
+            let hold = self.guard.hold();
+            Box::pin(async move { hold.lost().await })
+        });
+        lost.as_mut().poll(cx)
+    }
+}
+
+pub(super) struct Running<E> {
+    // Fields drop in this order.
+    handler: Handler<E>,
+    watch: Watch,
+    config: Arc<Config>,
+    call: Call,
+    /// Where the handler finishes if the request is dropped, from whichever thread.
+    runtime: Option<Handle>,
+}
+
+impl<E: 'static> Running<E> {
+    pub fn new(handler: Handler<E>, watch: Watch, config: Arc<Config>, call: Call) -> Self {
+        Self { handler, watch, config, call, runtime: None }
+    }
+
+    /// Gives `None` if the lock was lost before the handler returned.
+    pub fn poll_handler(&mut self, cx: &mut Context<'_>) -> Poll<Option<Outcome<E>>> {
+        let hold: &Hold = &self.watch.guard;
+        if !hold.is_held() {
+            return Poll::Ready(None);
+        }
+        if let Poll::Ready(outcome) = hold.span().in_scope(|| self.handler.as_mut().poll(cx)) {
+            return Poll::Ready(hold.is_held().then_some(outcome));
+        }
+        if self.runtime.is_none() {
+            self.runtime = Handle::try_current().ok();
+        }
+        ready!(self.watch.poll_lost(cx));
+        Poll::Ready(None)
+    }
+
+    /// Gives the answer, with the guard if its release must be confirmed first. Otherwise the lock
+    /// is released here, or has passed to a streaming body.
+    pub fn finish(
+        self,
+        returned: Option<Outcome<E>>,
+        cx: &mut Context<'_>,
+    ) -> (Outcome<E>, Option<Guard>) {
+        // Bound first, so that it is dropped last if anything below panics.
+        let guard = self.watch.guard;
+        let (config, call) = (self.config, self.call);
+        drop(self.handler);
+        let lost = || (Ok(config.refuse(Error::Lost, call.grpc)), None);
+        let Some(mut outcome) = returned else { return lost() };
+        if let Ok(response) = &mut outcome
+            && !config.release_at_head
+            && !response.body().is_complete()
+            && sends_body(response, call)
+        {
+            if !guard.span().in_scope(|| read_ready(response.body_mut(), &guard, cx)) {
+                drop(outcome);
+                return lost();
+            }
+            if !response.body().is_complete() {
+                streaming::keep_locked(response, guard, &config);
+                return (outcome, None);
+            }
+        }
+        (outcome, config.confirms_release().then_some(guard))
+    }
+
+    /// Lets the handler of a dropped request finish, since dropping it would not recall a write
+    /// that it has already sent.
+    pub fn abandon(mut self) {
+        // The outermost layer decides. If it drops this one, it is about to release its own lock.
+        if self.config.cancel_on_drop || self.call.nested {
+            return;
+        }
+        let Some(runtime) = self.runtime.take() else { return };
+        let lease = self.config.options.lease.length();
+        runtime.spawn(async move {
+            let finished = poll_fn(|cx| self.poll_handler(cx).map(drop));
+            if tokio::time::timeout(lease, finished).await.is_err() {
+                let span = self.watch.guard.span();
+                tracing::warn!(parent: span, "cancelled a handler one lease after its request ended");
+            }
+        });
+    }
+}
+
+/// If not, the server drops the body unread, perhaps after the client has its answer.
+fn sends_body(response: &Response<Body>, call: Call) -> bool {
+    let status = response.status();
+    let bodiless = matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
+    !(call.head_only || bodiless || status.is_informational())
+}
+
+/// Reads what the body has ready. Returns whether the lock is still held.
+fn read_ready(body: &mut Body, hold: &Hold, cx: &mut Context<'_>) -> bool {
+    let mut bytes = 0;
+    for frames in 1..=MAX_READY_FRAMES {
+        let polled = body.poll_ahead(cx);
+        if !hold.is_held() {
+            return false;
+        }
+        let Poll::Ready(len) = polled else { break };
+        bytes += len;
+        if body.is_complete() || (frames >= MIN_READY_FRAMES && bytes > MAX_READY_BYTES) {
+            break;
+        }
+    }
+    true
+}

@@ -6,13 +6,19 @@
 //! name its type.
 
 mod claim;
+#[cfg(any(feature = "etcd", feature = "zookeeper"))]
+mod consensus;
 mod error;
+#[cfg(feature = "etcd")]
+mod etcd;
 mod ledger;
 mod listener;
 mod memory;
 mod open;
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 mod sql;
+#[cfg(feature = "zookeeper")]
+mod zookeeper;
 
 use std::time::Duration;
 
@@ -20,6 +26,8 @@ pub use async_trait::async_trait;
 
 pub use self::claim::{Action, ClaimId, Holder, Inspection, InstanceId, Mode, Op, Reply};
 pub use self::error::StoreError;
+#[cfg(feature = "etcd")]
+pub use self::etcd::EtcdStore;
 pub use self::ledger::{Claim, Ledger, next_grant};
 pub use self::listener::{Listener, Signal};
 pub use self::memory::MemoryStore;
@@ -28,6 +36,8 @@ pub(crate) use self::open::open;
 pub use self::sql::MySqlStore;
 #[cfg(feature = "postgres")]
 pub use self::sql::PostgresStore;
+#[cfg(feature = "zookeeper")]
+pub use self::zookeeper::ZooKeeperStore;
 
 /// The longest name, in bytes, that a locker asks a store to lock: prefix, resource and id.
 pub const MAX_NAME_LEN: usize = 1400;

@@ -32,6 +32,10 @@ pub(crate) fn open(url: &str) -> Result<Box<dyn Store>, StoreError> {
         "postgres" | "postgresql" => Ok(Box::new(super::PostgresStore::from_url(&url)?)),
         #[cfg(feature = "mysql")]
         "mysql" | "mariadb" => Ok(Box::new(super::MySqlStore::from_url(&url)?)),
+        #[cfg(feature = "etcd")]
+        "etcd" => Ok(Box::new(super::EtcdStore::from_url(&url)?)),
+        #[cfg(feature = "zookeeper")]
+        "zookeeper" => Ok(Box::new(super::ZooKeeperStore::from_url(&url)?)),
         _ => Err(unsupported(&scheme)),
     }
 }

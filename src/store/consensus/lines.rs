@@ -1,0 +1,134 @@
+//! Turns a locker's operations into rounds of steps, and follows the lines that it waits in.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use futures_util::future::try_join_all;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::{
+    Change, Node, Nodes, Step, holders,
+    standings::{Standings, Verdict},
+};
+use crate::store::{
+    Action, ClaimId, Holder, Inspection, InstanceId, Listener, Mode, Op, Reply, Signal, StoreError,
+};
+
+/// How often a followed line is checked for waiters. It outlives a turn, so a hot key keeps its
+/// watch.
+const LINGER: Duration = Duration::from_secs(1);
+const FOLLOW_AGAIN_AFTER: Duration = Duration::from_millis(250);
+
+pub(in crate::store) struct Lines<N> {
+    pub nodes: Arc<N>,
+    standings: Arc<Mutex<Standings>>,
+}
+
+impl<N: Nodes> Lines<N> {
+    pub fn new(nodes: Arc<N>) -> Self {
+        Self { nodes, standings: Arc::default() }
+    }
+
+    /// Withdraws a claim that nobody has, which takes a quorum and the right to write.
+    pub async fn check(&self) -> Result<(), StoreError> {
+        let nobody = ClaimId { instance: InstanceId(0), serial: 0 };
+        self.apply(&[withdrawal("", nobody)]).await.map(drop)
+    }
+
+    pub async fn apply(&self, mut batch: &[Op]) -> Result<Vec<Reply>, StoreError> {
+        let handed_over = Instant::now();
+        let mut replies = Vec::with_capacity(batch.len());
+        while !batch.is_empty() {
+            let mut claims = HashSet::new();
+            let distinct = batch.iter().take(N::MAX_STEPS).take_while(|op| claims.insert(op.claim));
+            let (ops, rest) = batch.split_at(distinct.count());
+            replies.extend(self.settle(ops, handed_over).await?);
+            batch = rest;
+        }
+        Ok(replies)
+    }
+
+    /// Runs rounds until each operation has its reply. Most need one.
+    async fn settle(&self, ops: &[Op], handed_over: Instant) -> Result<Vec<Reply>, StoreError> {
+        let mut replies = vec![Reply::Absent; ops.len()];
+        let (mut open, mut steps): (Vec<_>, Vec<Step>) = {
+            let mut standings = self.standings.lock();
+            ops.iter().map(|op| standings.first_step(op)).enumerate().unzip()
+        };
+        while !steps.is_empty() {
+            let mut round = self.nodes.run(&steps).await?;
+            let mut standings = self.standings.lock();
+            let mut next = (Vec::new(), Vec::new());
+            for ((index, step), kept) in open.into_iter().zip(steps).zip(round.kept) {
+                let found = kept.zip(round.lines.get_mut(step.op.name()));
+                match standings.judge(step, found, handed_over)? {
+                    Verdict::Reply(reply) => replies[index] = reply,
+                    Verdict::Then(step) => next.extend([(index, step)]),
+                }
+            }
+            for name in standings.take_lines_to_follow() {
+                tokio::spawn(follow(self.nodes.clone(), self.standings.clone(), name));
+            }
+            (open, steps) = next;
+        }
+        Ok(replies)
+    }
+
+    pub fn listen(&self, listener: Listener) {
+        self.nodes.expect_lease(listener.lease());
+        self.standings.lock().add_listener(listener);
+    }
+
+    pub async fn inspect(&self, name: &str) -> Result<Inspection, StoreError> {
+        let line = self.nodes.read(name).await?;
+        let describe = |&Node { claim, mode, .. }: &Node| async move {
+            let lease_left = self.nodes.lease_left(name, claim).await?;
+            Ok::<_, StoreError>(Holder { instance: Some(claim.instance), mode, lease_left })
+        };
+        let holders = try_join_all(holders(&line).iter().map(describe)).await?;
+        Ok(Inspection { waiting: line.len() - holders.len(), holders })
+    }
+
+    pub async fn force_release(&self, name: &str) -> Result<usize, StoreError> {
+        let line = self.nodes.read(name).await?;
+        let ops: Vec<_> = holders(&line).iter().map(|node| withdrawal(name, node.claim)).collect();
+        self.apply(&ops).await?;
+        let standings = self.standings.lock();
+        ops.iter().for_each(|op| standings.signal(op.claim, Signal::Check(op.claim)));
+        Ok(ops.len())
+    }
+}
+
+impl<'a> Step<'a> {
+    pub fn remove(op: &'a Op) -> Self {
+        Self { op, change: Change::Remove, granted: false }
+    }
+}
+
+pub(in crate::store) fn withdrawal(name: &str, claim: ClaimId) -> Op {
+    Op::new(Action::Withdraw, name, claim, Mode::Exclusive, Duration::ZERO)
+}
+
+/// Follows one line for as long as a claim of this store waits in it.
+async fn follow<N: Nodes>(nodes: Arc<N>, standings: Arc<Mutex<Standings>>, name: String) {
+    let report = |line: &[Node]| standings.lock().line_changed(&name, line);
+    let following = async {
+        loop {
+            // The waiters' own renewals meet the same failure, and report it.
+            if let Err(error) = nodes.follow(&name, &report).await {
+                tracing::debug!(%error, "stopped following a line of claims");
+            }
+            sleep(FOLLOW_AGAIN_AFTER).await;
+        }
+    };
+    let idle = async {
+        sleep(LINGER).await;
+        while !standings.lock().unfollow_if_idle(&name) {
+            sleep(LINGER).await;
+        }
+    };
+    tokio::select! {
+        () = following => {}
+        () = idle => {}
+    }
+}

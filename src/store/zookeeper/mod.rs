@@ -1,0 +1,163 @@
+//! Claims as ephemeral sequential nodes. A round is one pipeline of requests.
+
+mod owned;
+mod paths;
+mod session;
+
+use std::{
+    sync::{Arc, Once, Weak},
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use tokio::{sync, time::sleep};
+use zookeeper_client::{AddWatchMode, EventType};
+
+use self::{
+    owned::Owned,
+    session::{Session, failed},
+};
+use super::{
+    StoreError, async_trait,
+    consensus::{Cluster, Lines, Link, Node, Nodes, Report, Round, Step, store_of_lines},
+};
+
+/// The session timeout until a locker has told its lease.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+const REAP_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Locks in ZooKeeper 3.6 or later.
+///
+/// ```
+/// use tower_lock::store::ZooKeeperStore;
+///
+/// let store = ZooKeeperStore::from_url("zookeeper://zk-1:2181,zk-2:2181/shop/locks")?;
+/// # Ok::<(), tower_lock::store::StoreError>(())
+/// ```
+pub struct ZooKeeperStore(Lines<ZooKeeper>);
+
+impl ZooKeeperStore {
+    /// A store for `zookeeper://user:password@host:port,host:port/root?parameters`, which connects
+    /// on first use. Only a host is required; the root is `/tower-lock` by default.
+    ///
+    /// | Parameter | Meaning |
+    /// |---|---|
+    /// | `tls_ca` | TLS, trusting this PEM file |
+    /// | `tls_cert`, `tls_key` | The client's certificate and key, as PEM files |
+    /// | `fence_floor` | A fence that all of this store's fences will exceed |
+    ///
+    /// With TLS, aws-lc-rs becomes the process's rustls provider unless one is installed by then.
+    ///
+    /// # Errors
+    ///
+    /// If the URL is malformed or has an unknown parameter.
+    pub fn from_url(url: &str) -> Result<Self, StoreError> {
+        let cluster = Cluster::parse(url, "zookeeper", 2181)?;
+        Ok(Self(Lines::new(Arc::new_cyclic(|this| ZooKeeper {
+            cluster,
+            link: Link::new(),
+            timeout: Mutex::new(DEFAULT_TIMEOUT),
+            owned: sync::Mutex::default(),
+            this: this.clone(),
+            reaper: Once::new(),
+        }))))
+    }
+}
+
+store_of_lines!(ZooKeeperStore, max_batch: ZooKeeper::MAX_STEPS, max_in_flight: 1);
+
+struct ZooKeeper {
+    cluster: Cluster,
+    link: Link<Session>,
+    /// The session timeout to ask for.
+    timeout: Mutex<Duration>,
+    /// Held for a whole round, so that no two rounds create a node for one claim.
+    owned: sync::Mutex<Owned>,
+    this: Weak<Self>,
+    reaper: Once,
+}
+
+impl ZooKeeper {
+    /// The session. If it is known to be `unused`, one with an outdated timeout is replaced.
+    async fn session(&self, unused: bool) -> Result<Arc<Session>, StoreError> {
+        let timeout = *self.timeout.lock();
+        let usable = |session: &Session| {
+            !session.client.state().is_terminated() && (!unused || session.asked_for == timeout)
+        };
+        self.link.get(usable, || Session::open(self.cluster.clone(), timeout)).await
+    }
+
+    /// Removes the claims whose lease is over, which the session would keep for ever.
+    async fn reap(&self) -> Result<(), StoreError> {
+        let mut owned = self.owned.lock().await;
+        for overdue in owned.overdue().chunks(Self::MAX_STEPS) {
+            let steps: Vec<_> = overdue.iter().map(Step::remove).collect();
+            owned.run(&*self.session(false).await?, &steps).await?;
+        }
+        Ok(())
+    }
+}
+
+async fn keep_reaping(store: Weak<ZooKeeper>) {
+    loop {
+        sleep(REAP_INTERVAL).await;
+        let Some(store) = store.upgrade() else { return };
+        if let Err(error) = store.reap().await {
+            tracing::debug!(%error, "could not yet remove claims whose lease is over");
+        }
+    }
+}
+
+#[async_trait]
+impl Nodes for ZooKeeper {
+    const MAX_STEPS: usize = 128;
+
+    async fn run(&self, steps: &[Step<'_>]) -> Result<Round, StoreError> {
+        self.reaper.call_once(|| drop(tokio::spawn(keep_reaping(self.this.clone()))));
+        let mut owned = self.owned.lock().await;
+        let session = self.session(owned.is_empty()).await?;
+        owned.run(&session, steps).await
+    }
+
+    async fn read(&self, name: &str) -> Result<Vec<Node>, StoreError> {
+        let session = self.session(false).await?;
+        let (quorum, line) = (session.reach_quorum(), session.line(&session.directory(name)));
+        quorum.await?;
+        line.await
+    }
+
+    async fn follow(&self, name: &str, report: Report<'_>) -> Result<(), StoreError> {
+        let session = self.session(false).await?;
+        let directory = session.directory(name);
+        let watch = session.client.watch(&directory, AddWatchMode::PersistentRecursive);
+        let line = session.line(&directory);
+        let (mut changes, mut line) = (watch.await.map_err(failed)?, line.await?);
+        loop {
+            // Changes from before the read are here already. Only with all of them replayed is the
+            // line in a state that it really had.
+            let change = match changes.changed().now_or_never() {
+                Some(change) => change,
+                None => {
+                    line.sort_by_key(|node| node.place);
+                    report(&line);
+                    changes.changed().await
+                }
+            };
+            // What changes during a reconnection is never reported.
+            if change.event_type == EventType::Session {
+                return Ok(());
+            }
+            let child =
+                change.path.strip_prefix(&directory).and_then(|path| path.strip_prefix('/'));
+            if let Some(node) = child.and_then(paths::node) {
+                line.retain(|other| *other != node);
+                line.extend((change.event_type != EventType::NodeDeleted).then_some(node));
+            }
+        }
+    }
+
+    fn expect_lease(&self, lease: Duration) {
+        *self.timeout.lock() = lease;
+    }
+}

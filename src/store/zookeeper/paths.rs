@@ -1,0 +1,26 @@
+//! The stored format: `<root>/<escaped name>.lock/<claim>-<mode>-<sequence>`, with no data.
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::store::{ClaimId, Mode, consensus::Node};
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b':').remove(b'-').remove(b'_');
+
+pub(super) fn directory(root: &str, name: &str) -> String {
+    format!("{root}/{}.lock", utf8_percent_encode(name, ESCAPED))
+}
+
+/// What ZooKeeper appends the sequence number to.
+pub(super) fn stem(directory: &str, claim: ClaimId, mode: Mode) -> String {
+    format!("{directory}/{claim}-{mode}-")
+}
+
+pub(super) fn path(directory: &str, node: Node) -> String {
+    format!("{}{:010}", stem(directory, node.claim, node.mode), node.place)
+}
+
+pub(super) fn node(child: &str) -> Option<Node> {
+    let (claim, rest) = child.split_once('-')?;
+    let (mode, place) = rest.split_once('-')?;
+    Some(Node { claim: claim.parse().ok()?, mode: mode.parse().ok()?, place: place.parse().ok()? })
+}

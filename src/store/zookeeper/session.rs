@@ -1,0 +1,215 @@
+//! One session, and how long the leader is sure to keep it.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep_until},
+};
+use zookeeper_client::{Acls, Client, CreateMode, CreateOptions, Error, TlsOptions};
+
+use super::paths;
+use crate::store::{
+    StoreError,
+    consensus::{Cluster, Node},
+};
+
+/// A server that is silent for this long is left for another.
+const SILENCE: Duration = Duration::from_secs(2);
+/// ZooKeeper takes the timeout as 32 bits of milliseconds.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
+/// The client also allows itself only this long to connect.
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
+const BEATS_PER_TIMEOUT: u32 = 8;
+
+pub(super) struct Session {
+    pub client: Client,
+    /// The timeout that was asked for. The server may have given another.
+    pub asked_for: Duration,
+    /// Added to every grant number.
+    pub floor: u64,
+    root: String,
+    acls: Acls<'static>,
+    opened: Instant,
+    /// When the latest heartbeats were sent and answered, newest first.
+    beats: Mutex<VecDeque<(Instant, Instant)>>,
+}
+
+impl Session {
+    pub async fn open(cluster: Cluster, timeout: Duration) -> Result<Arc<Self>, StoreError> {
+        let opened = Instant::now();
+        let client = connect(&cluster, timeout).await?;
+        let acls = if cluster.login.is_some() { Acls::creator_all() } else { Acls::anyone_all() };
+        let floor = prepare(&client, &cluster, acls).await.map_err(failed)?;
+        let (root, beats) = (cluster.root, Mutex::default());
+        let session =
+            Arc::new(Self { client, asked_for: timeout, floor, root, acls, opened, beats });
+        tokio::spawn(keep_beating(Arc::downgrade(&session)));
+        Ok(session)
+    }
+
+    pub fn directory(&self, name: &str) -> String {
+        paths::directory(&self.root, name)
+    }
+
+    pub fn options(&self, mode: CreateMode) -> CreateOptions<'static> {
+        mode.with_acls(self.acls)
+    }
+
+    /// Sends a write that changes nothing. A read behind it sees all that was committed before, which
+    /// `sync` does not promise on a leader that has been cut off.
+    pub fn reach_quorum(&self) -> impl Future<Output = Result<(), StoreError>> {
+        let mut writer = self.client.new_multi_writer();
+        let added = writer.add_check_version(&self.root, -1);
+        let commit = writer.commit();
+        async move {
+            added.map_err(failed)?;
+            match commit.await.map_err(Error::from) {
+                // Someone removed the root. A refusal is committed like any other write.
+                Ok(_) | Err(Error::NoNode) => Ok(()),
+                Err(error) => Err(failed(error)),
+            }
+        }
+    }
+
+    /// Sends a read of the line in `directory`.
+    pub fn line(
+        &self,
+        directory: &str,
+    ) -> impl Future<Output = Result<Vec<Node>, StoreError>> + use<'_> {
+        let children = self.client.list_children(directory);
+        async move {
+            let children = or_absent(children.await)?.unwrap_or_default();
+            let mut line: Vec<_> = children.iter().filter_map(|child| paths::node(child)).collect();
+            line.sort_by_key(|node| node.place);
+            Ok(line)
+        }
+    }
+
+    pub async fn restore_root(&self) -> Result<(), StoreError> {
+        self.client.mkdir(&self.root, &self.options(CreateMode::Persistent)).await.map_err(failed)
+    }
+
+    /// The earliest end of the session, given that a write sent at `sent` was committed.
+    ///
+    /// The leader ends sessions, and a write that a follower forwards does not count as a sign of
+    /// life. Followers pass those on every half tick, which is at most a quarter of a timeout. So the
+    /// write proves only that the leader knows of heartbeats which were that old by then.
+    pub fn lasts_until(&self, sent: Instant) -> Instant {
+        let timeout = self.client.session_timeout();
+        let beats = self.beats.lock();
+        let known = beats.iter().find(|&&(_, answered)| answered + timeout / 4 <= sent);
+        known.map_or(self.opened, |&(sent, _)| sent) + timeout
+    }
+}
+
+async fn keep_beating(session: Weak<Session>) {
+    while let Some(session) = session.upgrade().filter(|it| !it.client.state().is_terminated()) {
+        let sent = Instant::now();
+        if session.client.check_stat(&session.root).await.is_ok() {
+            let mut beats = session.beats.lock();
+            beats.push_front((sent, Instant::now()));
+            beats.truncate(BEATS_PER_TIMEOUT as usize);
+        }
+        let next = sent + session.client.session_timeout() / BEATS_PER_TIMEOUT;
+        drop(session);
+        sleep_until(next).await;
+    }
+}
+
+async fn connect(cluster: &Cluster, timeout: Duration) -> Result<Client, StoreError> {
+    let mut connector = Client::connector()
+        .with_session_timeout(timeout.clamp(SHORTEST_TIMEOUT, LONGEST_TIMEOUT))
+        .with_connection_timeout(SILENCE)
+        .with_fail_eagerly()
+        // Closing the session would end its claims before the validity that was reported.
+        .with_detached();
+    if let Some((user, password)) = &cluster.login {
+        connector = connector.with_auth("digest", format!("{user}:{password}").as_bytes());
+    }
+    let servers = cluster.servers.join(",");
+    let connected = match cluster.tls {
+        true => connector.with_tls(tls(cluster)?).secure_connect(&servers).await,
+        false => connector.connect(&servers).await,
+    };
+    match connected {
+        Err(Error::NoHosts | Error::Timeout | Error::ConnectionLoss) => {
+            Err(diagnose(cluster).await)
+        }
+        connected => connected.map_err(failed),
+    }
+}
+
+fn tls(cluster: &Cluster) -> Result<TlsOptions, StoreError> {
+    // The client takes the process's provider, and panics if rustls cannot pick one. This fails
+    // only when there is one already.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    let unusable = |error| StoreError::permanent("cannot use the TLS files").with_source(error);
+    let ca =
+        cluster.ca()?.ok_or_else(|| StoreError::permanent("TLS to ZooKeeper needs `tls_ca`"))?;
+    let tls = TlsOptions::new().with_pem_ca(&ca).map_err(unusable)?;
+    match cluster.identity()? {
+        Some((cert, key)) => tls.with_pem_identity(&cert, &key).map_err(unusable),
+        None => Ok(tls),
+    }
+}
+
+/// The client does not say why it found no server.
+async fn diagnose(cluster: &Cluster) -> StoreError {
+    let probes = join_all(cluster.servers.iter().map(TcpStream::connect)).await;
+    if probes.iter().all(Result::is_err)
+        && let Some(Err(error)) = probes.into_iter().next()
+    {
+        return StoreError::transient("cannot reach ZooKeeper").with_source(error);
+    }
+    StoreError::transient(match cluster.tls {
+        true => "ZooKeeper gave no session: a TLS certificate was refused, or it has no quorum",
+        false => "ZooKeeper gave no session: it has no quorum, is full, or expects TLS",
+    })
+}
+
+/// Makes the root if need be, and returns the highest floor that any instance was given.
+async fn prepare(client: &Client, cluster: &Cluster, acls: Acls<'_>) -> Result<u64, Error> {
+    let persistent = CreateMode::Persistent.with_acls(acls);
+    // Unlike a test for existence, this needs the right to read.
+    match client.get_data(&cluster.root).await {
+        Err(Error::NoNode) => client.mkdir(&cluster.root, &persistent).await?,
+        found => drop(found?),
+    }
+    let stored = match client.list_children(&cluster.floors()).await {
+        Err(Error::NoNode) => 0,
+        floors => floors?.iter().filter_map(|floor| floor.parse().ok()).max().unwrap_or(0),
+    };
+    if cluster.floor > stored {
+        client.mkdir(&format!("{}/{}", cluster.floors(), cluster.floor), &persistent).await?;
+    }
+    Ok(cluster.floor.max(stored))
+}
+
+/// Tells a missing node from a failure.
+pub(super) fn or_absent<T>(outcome: Result<T, Error>) -> Result<Option<T>, StoreError> {
+    match outcome {
+        Err(Error::NoNode) => Ok(None),
+        outcome => outcome.map(Some).map_err(failed),
+    }
+}
+
+pub(super) fn failed(error: Error) -> StoreError {
+    match error {
+        Error::NoAuth | Error::AuthFailed => StoreError::permanent(
+            "ZooKeeper refused access: wrong user or password, or no right to the root",
+        ),
+        Error::BadArguments(_)
+        | Error::InvalidAcl
+        | Error::Unimplemented
+        | Error::QuotaExceeded => StoreError::permanent("ZooKeeper refused a request"),
+        _ => StoreError::transient("ZooKeeper failed"),
+    }
+    .with_source(error)
+}

@@ -1,0 +1,226 @@
+//! Lost replies, late messages, forgotten claims and restarts, on one server.
+
+use std::{slice, time::Duration};
+
+use futures_util::FutureExt;
+use tokio::time::{Instant, sleep, timeout};
+use tower_lock::store::{Action, MAX_NAME_LEN, Mode, Op, Reply, Signal};
+
+use crate::{
+    backend::Backend,
+    instance::{Instance, grant_in, with_action},
+    support::{
+        process::eventually,
+        proxy::{Direction, Fault, Proxy},
+    },
+};
+
+on_both! {
+    an_operation_whose_reply_was_lost_is_repeated_at_no_harm,
+    a_try_that_is_being_taken_back_is_not_granted_when_repeated,
+    a_forgotten_claim_ends_on_time_beside_a_renewed_one,
+    a_dropped_store_keeps_the_validity_that_it_reported,
+    a_waiter_whose_lease_ended_does_not_enter,
+    names_that_look_alike_do_not_block_each_other,
+    contended_keys_share_a_connection_and_leave_nothing_behind,
+    a_holder_and_the_rise_of_grants_survive_a_restart,
+}
+
+/// Sends `op`, and cuts the connection in place of the reply once `done` says that it took effect.
+async fn lose_reply(instance: &Instance, proxy: &Proxy, op: &Op, done: impl AsyncFn() -> bool) {
+    let trigger = proxy.inject_once(op.claim.to_string(), Fault::Hold(Direction::Replies));
+    tokio::select! {
+        reply = instance.send(op) => panic!("a held reply arrived: {reply:?}"),
+        () = eventually("the operation takes effect", async || trigger.has_fired() && done().await) => {}
+    }
+    proxy.cut();
+}
+
+async fn an_operation_whose_reply_was_lost_is_repeated_at_no_harm<B: Backend>() {
+    let server = B::start().await;
+    let (proxy, url) = server.proxied();
+    let (a, b) = (Instance::start::<B>(&url).await, Instance::start::<B>(&server.url()).await);
+    let is_listed = async |mode| {
+        let holders = b.store.inspect("key").await.unwrap().holders;
+        holders.iter().filter(|holder| holder.mode == mode).count() == 1
+    };
+
+    // With a permit already out, the key's directory exists whichever request is the last through.
+    let other = b.op(Action::Queue, "permits", Mode::Permits(3));
+    b.send(&other).await;
+    let permit = a.op(Action::Queue, "permits", Mode::Permits(3));
+    lose_reply(&a, &proxy, &permit, async || b.claims("permits").await == (2, 0)).await;
+    assert!(grant_in(a.send(&permit).await).is_some());
+    assert_eq!(b.claims("permits").await, (2, 0), "the repeat made a second claim");
+    b.withdraw(&other).await;
+    let withdrawal = with_action(&permit, Action::Withdraw);
+    lose_reply(&a, &proxy, &withdrawal, async || b.claims("permits").await == (0, 0)).await;
+    a.send(&withdrawal).await;
+
+    let (writer, _) = a.take("key").await;
+    let reader = Op::new(Action::Renew, "key", writer.claim, Mode::Shared, writer.lease);
+    let trigger = proxy.inject_once(writer.claim.to_string(), Fault::CutAtReply);
+    assert!(grant_in(a.send(&reader).await).is_some());
+    assert!(trigger.has_fired() && is_listed(Mode::Shared).await);
+    assert_eq!(b.claims("key").await, (1, 0));
+    a.withdraw(&reader).await;
+    assert_eq!(server.entries().await, 0);
+}
+
+async fn a_try_that_is_being_taken_back_is_not_granted_when_repeated<B: Backend>() {
+    let server = B::start().await;
+    let (proxy, url) = server.proxied();
+    let (a, b) = (Instance::start::<B>(&url).await, Instance::start::<B>(&server.url()).await);
+    let (holder, _) = b.take("key").await;
+
+    let attempt = a.op(Action::Try, "key", Mode::Shared);
+    let mut first = a.store.apply(slice::from_ref(&attempt));
+    proxy.inject_once(attempt.claim.to_string(), Fault::Hold(Direction::Replies));
+    tokio::select! {
+        reply = &mut first => panic!("a held reply arrived: {reply:?}"),
+        () = b.sees("key", (1, 1)) => {}
+    }
+    // The reply gets through, and the removal that follows from it stays on its way.
+    proxy.heal();
+    let removal = proxy.inject_once(attempt.claim.to_string(), Fault::Hold(Direction::Requests));
+    tokio::select! {
+        _ = first => {}
+        () = removal.fired() => {}
+    }
+
+    b.withdraw(&holder).await;
+    let reply = a.send(&attempt).await;
+    // On a stalled machine the first attempt can fail before it is refused.
+    assert!(reply == Reply::Absent || !removal.has_fired(), "{reply:?} despite a pending removal");
+}
+
+async fn a_forgotten_claim_ends_on_time_beside_a_renewed_one<B: Backend>() {
+    let server = B::start().await;
+    let instance = Instance::start::<B>(&server.url()).await;
+    let (mut forgotten, mut renewed) = (instance.queue("forgotten"), instance.queue("renewed"));
+    (forgotten.lease, renewed.lease) = (Duration::from_secs(4), Duration::from_secs(4));
+
+    let sent = Instant::now();
+    let replies = instance.send_all(&[forgotten, renewed.clone()]).await;
+    let Reply::Granted { valid_for, .. } = replies[0] else { panic!("{replies:?}") };
+    eventually("the forgotten claim ends", async || {
+        assert!(grant_in(instance.renew(&renewed).await).is_some());
+        sleep(Duration::from_millis(100)).await;
+        instance.claims("forgotten").await == (0, 0)
+    })
+    .await;
+    assert!(sent.elapsed() >= valid_for, "the claim ended before its {valid_for:?}");
+    assert!(grant_in(instance.renew(&renewed).await).is_some());
+}
+
+async fn a_dropped_store_keeps_the_validity_that_it_reported<B: Backend>() {
+    let server = B::start().await;
+    let lease = Duration::from_secs(3);
+    let observer = Instance::start::<B>(&server.url()).await;
+    let holder = Instance::with_default_lease::<B>(&server.url(), lease).await;
+    let mut claim = holder.queue("key");
+    // More than a ZooKeeper session of that length can promise.
+    claim.lease = lease * 2;
+
+    let sent = Instant::now();
+    let Reply::Granted { valid_for, .. } = holder.send(&claim).await else { panic!("not granted") };
+    drop(holder);
+    observer.sees("key", (0, 0)).await;
+    assert!(sent.elapsed() >= valid_for, "the claim ended before its {valid_for:?}");
+}
+
+async fn a_waiter_whose_lease_ended_does_not_enter<B: Backend>() {
+    let server = B::start().await;
+    let (proxy, url) = server.proxied();
+    let rival = Instance::start::<B>(&server.url()).await;
+
+    for (name, holder_leaves_first) in [("late news", true), ("late holder", false)] {
+        let mut waiter = Instance::with_default_lease::<B>(&url, Duration::from_secs(3)).await;
+        let (holder, _) = rival.take(name).await;
+        let claim = waiter.queue(name);
+        eventually("the waiter watches the key", async || {
+            assert!(matches!(waiter.send(&claim).await, Reply::Waiting { .. }));
+            server.watches().await > 0
+        })
+        .await;
+        sleep(Duration::from_millis(200)).await;
+
+        proxy.inject(Fault::Hold(Direction::Replies));
+        if !holder_leaves_first {
+            rival.sees(name, (1, 0)).await;
+        }
+        rival.withdraw(&holder).await;
+        rival.sees(name, (0, 0)).await;
+        rival.take(name).await;
+        proxy.heal();
+
+        assert_eq!(waiter.renew(&claim).await, Reply::Absent);
+        while let Ok(Some(signal)) =
+            timeout(Duration::from_millis(200), waiter.signals.recv()).await
+        {
+            assert!(!matches!(signal, Signal::Granted { .. }), "{name}: woken into a held key");
+        }
+        eventually("the watch has ended", async || server.watches().await == 0).await;
+    }
+}
+
+async fn names_that_look_alike_do_not_block_each_other<B: Backend>() {
+    let server = B::start().await;
+    let instance = Instance::start::<B>(&server.url()).await;
+    let (first, _) = instance.take("orders").await;
+
+    let inside = format!("orders/{}", first.claim);
+    let short = ["orders/1", "orders/", "Orders", "orders ", "orders\0", "orders.lock", &inside];
+    let odd = ["", ".", "..", "/", "%2F", "🔒", "fence.floor", "6:orders"];
+    let mut batch: Vec<_> = short.iter().chain(&odd).map(|name| instance.queue(name)).collect();
+    // A full batch of the longest names, each byte of which ZooKeeper needs escaped.
+    let filler = "\u{e9}".repeat(MAX_NAME_LEN / 2 - 2);
+    let longest =
+        (0..instance.store.capabilities().max_batch).map(|end| format!("{filler}{end:04}"));
+    batch.splice(0..0, longest.map(|name| instance.queue(&name)));
+
+    for (op, reply) in batch.iter().zip(instance.send_all(&batch).await) {
+        assert!(grant_in(reply).is_some(), "{:?} got {reply:?}", op.name());
+    }
+    assert_eq!(instance.claims("orders").await, (1, 0));
+}
+
+async fn contended_keys_share_a_connection_and_leave_nothing_behind<B: Backend>() {
+    const KEYS: usize = 50;
+    let server = B::start().await;
+    let (proxy, url) = server.proxied();
+    let (holder, mut waiter) =
+        (Instance::start::<B>(&server.url()).await, Instance::start::<B>(&url).await);
+    let claims =
+        |one: &Instance| (0..KEYS).map(|key| one.queue(&key.to_string())).collect::<Vec<_>>();
+    let withdrawals =
+        |ops: &[Op]| ops.iter().map(|op| with_action(op, Action::Withdraw)).collect::<Vec<_>>();
+    let (held, waiting) = (claims(&holder), [claims(&waiter), claims(&waiter)].concat());
+
+    holder.send_all(&held).await;
+    eventually("each key has one watch, on one connection", async || {
+        waiter.send_all(&waiting).await;
+        (server.watches().await, proxy.connections()) == (KEYS, 1)
+    })
+    .await;
+    holder.send_all(&withdrawals(&held)).await;
+    eventually("a waiter is woken", async || waiter.signals.recv().now_or_never().is_some()).await;
+
+    waiter.send_all(&withdrawals(&waiting)).await;
+    eventually("nothing is left", async || {
+        (server.watches().await, server.entries().await) == (0, 0)
+    })
+    .await;
+}
+
+async fn a_holder_and_the_rise_of_grants_survive_a_restart<B: Backend>() {
+    let server = B::start().await;
+    let instance = Instance::start::<B>(&server.url()).await;
+    let (claim, before) = instance.take("key").await;
+
+    server.restart().await;
+    assert_eq!(grant_in(instance.renew(&claim).await), Some(before));
+    instance.withdraw(&claim).await;
+    server.restart().await;
+    assert!(instance.take("key").await.1 > before);
+}

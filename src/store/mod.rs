@@ -19,6 +19,8 @@ mod open;
 mod sql;
 #[cfg(feature = "zookeeper")]
 mod zookeeper;
+#[cfg(feature = "redis")]
+mod redis;
 
 use std::time::Duration;
 
@@ -38,6 +40,8 @@ pub use self::sql::MySqlStore;
 pub use self::sql::PostgresStore;
 #[cfg(feature = "zookeeper")]
 pub use self::zookeeper::ZooKeeperStore;
+#[cfg(feature = "redis")]
+pub use self::redis::RedisStore;
 
 /// The longest name, in bytes, that a locker asks a store to lock: prefix, resource and id.
 pub const MAX_NAME_LEN: usize = 1400;

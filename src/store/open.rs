@@ -7,7 +7,9 @@ const FEATURES: &[(&str, &str)] = &[
     ("redis", "redis"),
     ("rediss", "redis-tls"),
     ("redis+sentinel", "redis-sentinel"),
+    ("rediss+sentinel", "redis-sentinel"),
     ("redis+cluster", "redis-cluster"),
+    ("rediss+cluster", "redis-cluster"),
     ("redlock", "redis"),
     ("postgres", "postgres"),
     ("postgresql", "postgres"),
@@ -36,6 +38,9 @@ pub(crate) fn open(url: &str) -> Result<Box<dyn Store>, StoreError> {
         "etcd" => Ok(Box::new(super::EtcdStore::from_url(&url)?)),
         #[cfg(feature = "zookeeper")]
         "zookeeper" => Ok(Box::new(super::ZooKeeperStore::from_url(&url)?)),
+        #[cfg(feature = "redis")]
+        "redis" | "rediss" | "redis+sentinel" | "rediss+sentinel" | "redis+cluster"
+        | "rediss+cluster" => Ok(Box::new(super::RedisStore::from_url(&url)?)),
         _ => Err(unsupported(&scheme)),
     }
 }

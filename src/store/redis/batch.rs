@@ -1,0 +1,129 @@
+//! Turns a batch into calls of `claims.lua`, and their answers into replies.
+
+use std::{fmt::Write, time::Duration};
+
+use redis::{RedisWrite, Value};
+
+use super::{
+    RedisStore,
+    call::{CLAIMS, Call, Effect, Slot},
+    error,
+    node::Answer,
+    topology::Topology,
+};
+use crate::store::{Action, ClaimId, Op, Reply, StoreError};
+
+// The statuses of `claims.lua`.
+const ABSENT: i64 = 0;
+const GRANTED: i64 = 1;
+const WAITING: i64 = 2;
+const MISMATCH: i64 = 3;
+const CLOSED: i64 = 4;
+
+type Replies = Vec<Result<Reply, StoreError>>;
+
+impl RedisStore {
+    pub(super) async fn apply_batch(&self, batch: &[Op]) -> Result<Replies, StoreError> {
+        if batch.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.history.note_leases(batch);
+        match &*self.topology {
+            Topology::Primary(node) => {
+                let ops: Vec<_> = batch.iter().collect();
+                let call = self.encode(Slot::default(), &ops);
+                self.decode(&call, &ops, &node.run_one(&call).await?)
+            }
+        }
+    }
+
+    fn encode(&self, slot: Slot, ops: &[&Op]) -> Call {
+        let withdrawals = leading_withdrawals(ops);
+        let effect = if withdrawals == ops.len() { Effect::Plain } else { Effect::Grants };
+        let mut call = Call::new(&CLAIMS, slot, effect, ops.iter().map(|op| op.name()));
+        self.history.brief(&mut call);
+        call.command.arg(withdrawals);
+
+        // Neighbours nearly always have the same terms, so they are formatted once for each run.
+        let (mut terms, mut text) = (None, String::with_capacity(32));
+        for op in ops {
+            if terms.replace((op.action, op.mode, op.lease)) != terms {
+                write_terms(&mut text, op);
+            }
+            call.command.write_arg(&hex(op.claim));
+            call.command.write_arg(text.as_bytes());
+        }
+        call
+    }
+
+    fn decode(&self, call: &Call, ops: &[&Op], answer: &Answer) -> Result<Replies, StoreError> {
+        let [Value::Int(grant), exceptions @ ..] = self.read(call, answer)? else {
+            return Err(error::malformed());
+        };
+        let (withdrawals, others) = ops.split_at(leading_withdrawals(ops));
+        let granted = |op: &&Op| Ok(Reply::Granted { grant: *grant as u64, valid_for: op.lease });
+        let absent = withdrawals.iter().map(|_| Ok(Reply::Absent));
+        let mut replies: Replies = absent.chain(others.iter().map(granted)).collect();
+
+        for exception in exceptions.chunks(3) {
+            let [Value::Int(number), Value::Int(status), value] = exception else {
+                return Err(error::malformed());
+            };
+            let index = (*number as usize).wrapping_sub(1);
+            let op = ops.get(index).ok_or_else(error::malformed)?;
+            replies[index] = self.reply(op, *status, value);
+        }
+        if let Err(unacknowledged) = answer.acknowledged() {
+            for reply in &mut replies {
+                if matches!(reply, Ok(Reply::Granted { .. } | Reply::Waiting { .. })) {
+                    *reply = Err(unacknowledged.clone());
+                }
+            }
+        }
+        Ok(replies)
+    }
+
+    fn reply(&self, op: &Op, status: i64, value: &Value) -> Result<Reply, StoreError> {
+        match (status, value) {
+            (ABSENT, _) => Ok(Reply::Absent),
+            (GRANTED, &Value::Int(grant)) => {
+                Ok(Reply::Granted { grant: grant as u64, valid_for: op.lease })
+            }
+            (WAITING, &Value::Int(holder_tells)) => Ok(Reply::Waiting {
+                valid_for: op.waiting_lease(),
+                will_wake: holder_tells == 1 && self.subscribed.contains(op.claim.instance),
+            }),
+            (MISMATCH, &Value::Int(permits)) => Ok(Reply::Mismatch { permits: permits as u32 }),
+            (CLOSED, &Value::Int(millis)) => Err(StoreError::transient(format!(
+                "Redis lost its data, and grants no lock until old leases have run out in {:?}",
+                Duration::from_millis(millis as u64),
+            ))),
+            (_, Value::BulkString(message)) => Err(error::in_script(message)),
+            _ => Err(error::malformed()),
+        }
+    }
+}
+
+fn leading_withdrawals(ops: &[&Op]) -> usize {
+    ops.iter().take_while(|op| op.action == Action::Withdraw).count()
+}
+
+fn write_terms(text: &mut String, op: &Op) {
+    let action = match op.action {
+        Action::Withdraw => 'w',
+        Action::Renew => 'r',
+        Action::Try => 't',
+        Action::Queue => 'q',
+    };
+    let [lease, waiting] = [op.lease, op.waiting_lease()].map(|lease| lease.as_millis() as u64);
+    text.clear();
+    write!(text, "{action} {} {lease} {waiting}", op.mode).expect("a string takes any text");
+}
+
+/// What `Display` writes, without the cost of a formatter.
+fn hex(claim: ClaimId) -> [u8; 32] {
+    let halves = [claim.instance.0, claim.serial];
+    std::array::from_fn(|index| {
+        b"0123456789abcdef"[(halves[index / 16] >> (60 - 4 * (index % 16))) as usize & 15]
+    })
+}

@@ -1,0 +1,71 @@
+//! What this process remembers, so that `counter.lua` can tell when a server has lost its data.
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::call::{Call, Slot};
+use crate::store::{Action, Op};
+
+/// Reports of a loss that come closer together than this are about the same loss.
+const SAME_LOSS: Duration = Duration::from_millis(500);
+
+pub(super) struct History {
+    /// The highest counter value seen in each slot, or 0.
+    seen: Box<[AtomicU64]>,
+    started: Instant,
+    /// The locker's default lease, in milliseconds. Other instances are likely to use the same.
+    usual_lease: AtomicU64,
+    /// When the last lease that was asked for here ends, in milliseconds after `started`.
+    leases_end: AtomicU64,
+    last_loss: Mutex<Option<Instant>>,
+}
+
+impl History {
+    pub(super) fn new(slots: usize) -> Self {
+        Self {
+            seen: (0..slots).map(|_| AtomicU64::new(0)).collect(),
+            started: Instant::now(),
+            usual_lease: AtomicU64::new(0),
+            leases_end: AtomicU64::new(0),
+            last_loss: Mutex::new(None),
+        }
+    }
+
+    /// Adds the two arguments that every script begins with.
+    pub(super) fn brief(&self, call: &mut Call) {
+        let lease_left = self.leases_end.load(Relaxed).saturating_sub(self.now());
+        call.command.arg(self.seen[usize::from(call.slot.number)].load(Relaxed));
+        call.command.arg(lease_left.max(self.usual_lease.load(Relaxed)));
+    }
+
+    pub(super) fn note_number(&self, slot: Slot, number: u64) {
+        self.seen[usize::from(slot.number)].fetch_max(number, Relaxed);
+    }
+
+    pub(super) fn note_usual_lease(&self, lease: Duration) {
+        self.usual_lease.fetch_max(lease.as_millis() as u64, Relaxed);
+    }
+
+    pub(super) fn note_leases(&self, batch: &[Op]) {
+        let leases = batch.iter().filter(|op| op.action != Action::Withdraw).map(|op| op.lease);
+        if let Some(longest) = leases.max() {
+            let end = self.now().saturating_add(longest.as_millis() as u64 + 1);
+            self.leases_end.fetch_max(end, Relaxed);
+        }
+    }
+
+    /// Returns whether the loss is news.
+    pub(super) fn note_loss(&self, _slot: Slot) -> bool {
+        let before = self.last_loss.lock().replace(Instant::now());
+        before.is_none_or(|before| before.elapsed() > SAME_LOSS)
+    }
+
+    fn now(&self) -> u64 {
+        self.started.elapsed().as_millis() as u64
+    }
+}

@@ -1,0 +1,103 @@
+-- The claims on one key. This is the one copy of the claim rule outside Rust.
+--
+-- The lock key is a string with an expiry, as in the SET NX PX recipe: "<id>/<mode>/<grant>". It
+-- is all that a lone holder needs. Several holders show as the id GROUP, and stand in the line.
+-- The line key is a sorted set with three bands of scores:
+--   id         +expiry         a holder in a group
+--   id         -expiry         the lease of a waiting claim
+--   id/mode    number - 2^53   the place of a waiting claim
+
+local GROUP, FOREIGN = 'group', 'foreign'
+local FIRST_PLACE, LAST_PLACE = -2 ^ 53, '-100000000000000'
+
+local function load(lock, line, has_line)
+  if not now then read_clock() end
+  local key = { lock = lock, line = line, has_line = has_line }
+  local value = call('GET', lock)
+  if value then
+    key.holder, key.mode, key.grant = string.match(value, '^(%w+)/([xs%d]+)/(%d+)$')
+    if key.holder ~= GROUP and #(key.holder or '') ~= 32 then key.holder, key.mode = FOREIGN, 'x' end
+  end
+  return key
+end
+
+-- Also the whole of a group whose lock key is gone.
+local function drop_expired_holders(key)
+  if key.has_line then
+    call('ZREMRANGEBYSCORE', key.line, 0, key.holder == GROUP and digits(now - 1) or '+inf')
+  end
+end
+
+-- A user without channel rights still locks; its waiters retry.
+local function tell(id, message)
+  redis.pcall('PUBLISH', 'tower-lock:wake:' .. string.sub(id, 1, 16), message)
+end
+
+local function write_lock(key, ...)
+  call('SET', key.lock, key.holder .. '/' .. key.mode .. '/' .. key.grant, ...)
+end
+
+local made_line = false
+local function add_to_line(key, score, member)
+  call('ZADD', key.line, digits(score), member)
+  key.has_line, made_line = true, true
+end
+
+local function keep_line_until(key, expiry)
+  if now + call('PTTL', key.line) < expiry + 100 then
+    call('PEXPIREAT', key.line, digits(expiry + 200))
+  end
+end
+
+-- A group's lock key lasts exactly as long as its longest lease.
+local function fit_group(key)
+  local expiry = tonumber(call('ZRANGE', key.line, -1, -1, 'WITHSCORES')[2])
+  if expiry and expiry > 0 then
+    write_lock(key, 'PXAT', digits(expiry))
+    keep_line_until(key, expiry)
+  else
+    call('DEL', key.lock)
+    key.holder = nil
+  end
+end
+
+local function may_join(key, mode)
+  if closed then return false end
+  if not key.holder then return true end
+  if mode == 'x' or mode ~= key.mode then return false end
+  if mode == 's' then return true end
+  return (key.holder == GROUP and call('ZCOUNT', key.line, 0, '+inf') or 1) < tonumber(mode)
+end
+
+local function grant(key, id, mode, expiry)
+  if not key.holder then
+    key.holder, key.mode, key.grant = id, mode, next_number()
+    return write_lock(key, 'PXAT', digits(expiry))
+  end
+  if key.holder ~= GROUP then
+    local left = call('PTTL', key.lock)
+    read_clock()
+    add_to_line(key, now + left, key.holder)
+    key.holder = GROUP
+  end
+  add_to_line(key, expiry, id)
+  fit_group(key)
+end
+
+-- Grants from the front of the line while the rule allows. Returns whether anyone still waits.
+local function settle(key)
+  while key.has_line do
+    local place = call('ZRANGEBYSCORE', key.line, '-inf', LAST_PLACE, 'LIMIT', 0, 1)[1]
+    if not place then break end
+    local id, mode = string.match(place, '^(%x+)/(.+)$')
+    local expiry = -(tonumber(call('ZSCORE', key.line, id)) or 0)
+    if expiry > now and not may_join(key, mode) then return true end
+    call('ZREM', key.line, place, id)
+    if expiry > now then
+      grant(key, id, mode, expiry)
+      tell(id, id .. '/' .. key.grant)
+    end
+  end
+  return false
+end
+

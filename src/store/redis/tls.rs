@@ -1,0 +1,62 @@
+//! The certificates that a URL names.
+
+use redis::{Client, ConnectionInfo};
+
+use crate::store::StoreError;
+
+/// The paths of PEM files.
+#[derive(Default, PartialEq)]
+pub(super) struct TlsFiles {
+    pub(super) ca: Option<String>,
+    pub(super) cert: Option<String>,
+    pub(super) key: Option<String>,
+}
+
+#[derive(Clone)]
+pub(super) struct Tls {
+    #[cfg(feature = "redis-tls")]
+    pub(super) certificates: redis::TlsCertificates,
+}
+
+#[cfg(feature = "redis-tls")]
+impl Tls {
+    pub(super) fn load(files: &TlsFiles) -> Result<Self, StoreError> {
+        // The redis crate uses the process's default provider, and rustls panics for want of one
+        // when two are compiled in. One that the program has installed stays.
+        #[allow(deprecated, reason = "ring needs no C toolchain beyond a compiler")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+
+        let client_tls = match (&files.cert, &files.key) {
+            (Some(cert), Some(key)) => {
+                Some(redis::ClientTlsConfig { client_cert: read(cert)?, client_key: read(key)? })
+            }
+            (None, None) => None,
+            _ => return Err(StoreError::permanent("`tls_cert` and `tls_key` go together")),
+        };
+        let root_cert = files.ca.as_deref().map(read).transpose()?;
+        Ok(Self { certificates: redis::TlsCertificates { client_tls, root_cert } })
+    }
+
+    pub(super) fn client(&self, server: ConnectionInfo) -> Result<Client, StoreError> {
+        Client::build_with_tls(server, self.certificates.clone())
+            .map_err(|cause| StoreError::permanent("unusable TLS files").with_source(cause))
+    }
+}
+
+#[cfg(feature = "redis-tls")]
+fn read(path: &str) -> Result<Vec<u8>, StoreError> {
+    std::fs::read(path).map_err(|cause| {
+        StoreError::permanent(format!("cannot read the TLS file `{path}`")).with_source(cause)
+    })
+}
+
+#[cfg(not(feature = "redis-tls"))]
+impl Tls {
+    pub(super) fn load(_: &TlsFiles) -> Result<Self, StoreError> {
+        Err(super::url::missing_feature("redis-tls"))
+    }
+
+    pub(super) fn client(&self, _: ConnectionInfo) -> Result<Client, StoreError> {
+        Err(super::url::missing_feature("redis-tls"))
+    }
+}

@@ -19,6 +19,11 @@ const MAX_READY_BYTES: usize = 256 << 10;
 /// A message, its trailers and the end count as ready whatever their size.
 const MIN_READY_FRAMES: usize = 3;
 
+tokio::task_local! {
+    /// Set on the task that finishes the handler of a dropped request.
+    static ABANDONED: ();
+}
+
 pub(super) type Handler<E> = BoxFuture<'static, Outcome<E>>;
 
 /// What has to be remembered of the request.
@@ -120,14 +125,19 @@ impl<E: 'static> Running<E> {
         }
         let Some(runtime) = self.runtime.take() else { return };
         let lease = self.config.options.lease.length();
-        runtime.spawn(async move {
+        runtime.spawn(ABANDONED.scope((), async move {
             let finished = poll_fn(|cx| self.poll_handler(cx).map(drop));
             if tokio::time::timeout(lease, finished).await.is_err() {
                 let span = self.watch.guard.span();
                 tracing::warn!(parent: span, "cancelled a handler one lease after its request ended");
             }
-        });
+        }));
     }
+}
+
+/// Whether an outer layer is polling the caller on behalf of a request that was dropped.
+pub(super) fn is_abandoned() -> bool {
+    ABANDONED.try_with(|()| ()).is_ok()
 }
 
 /// If not, the server drops the body unread, perhaps after the client has its answer.

@@ -5,7 +5,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::TryFutureExt;
+use futures_util::{FutureExt, TryFutureExt};
 use http::{Method, Request, Response};
 use tower::{BoxError, Service};
 
@@ -14,7 +14,7 @@ use super::{
     config::Config,
     future::State,
     refusal::is_grpc,
-    running::{Call, Handler, Running, Watch},
+    running::{Call, Handler, Running, Watch, is_abandoned},
 };
 use crate::{Error, Hold};
 
@@ -58,7 +58,7 @@ where
         // The block only borrows the request until its last step, so that it keeps a single copy.
         ResponseFuture::new(Box::pin(async move {
             let grpc = is_grpc(&head.headers);
-            let locking = match config.prepare(&mut head, &mut body, grpc).await {
+            let mut locking = match config.prepare(&mut head, &mut body, grpc).await {
                 Err(refusal) => return State::answer(Ok(config.refuse(refusal, grpc))),
                 Ok(keys) if keys.is_empty() => {
                     return State::Answering(Box::pin(async move {
@@ -68,7 +68,14 @@ where
                 }
                 Ok(keys) => config.acquire(keys, &head).into_future(),
             };
-            let mut watch = match locking.await {
+            let locked = poll_fn(|cx| match locking.poll_unpin(cx) {
+                // To an outer layer this wait is part of the handler, so it was not dropped.
+                Poll::Pending if is_abandoned() && head.extensions.get::<Hold>().is_some() => {
+                    Poll::Ready(Err(Error::Busy))
+                }
+                locked => locked,
+            });
+            let mut watch = match locked.await {
                 Ok(guard) => Watch::new(guard),
                 Err(error) => return State::answer(Ok(config.refuse(error, grpc))),
             };

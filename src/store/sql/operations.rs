@@ -99,6 +99,8 @@ impl<D: Dialect> SqlStore<D> {
         let valid_for = Duration::from_micros(claim.expires.checked_sub(line.now)?);
         if let Some(grant) = claim.grant {
             // A claim that was granted while it waited can enter while its renewal is written.
+            // InnoDB shows a commit just before it is on disk. Should a crash undo this grant, the
+            // claim still keeps out everyone behind it for as long as its waiting lease lasts.
             if valid_for <= op.waiting_lease()
                 && let Some(listener) = &*self.listener.lock()
             {

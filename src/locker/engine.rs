@@ -49,6 +49,8 @@ enum Driver {
     Awake,
     Asleep {
         until: Instant,
+        /// Whether another batch may be sent before one is answered.
+        has_room: bool,
     },
 }
 
@@ -134,8 +136,8 @@ impl Engine {
         let outcome = change(&mut state);
         self.settle(&mut state.table);
         let State { table, driver } = &mut *state;
-        let wake_driver = matches!(*driver, Driver::Asleep { until }
-            if table.has_outgoing()
+        let wake_driver = matches!(*driver, Driver::Asleep { until, has_room }
+            if has_room && table.has_outgoing()
                 || table.is_finished()
                 || table.next_timer().is_some_and(|at| at < until));
         if wake_driver {
@@ -176,10 +178,7 @@ impl Engine {
             }
             table.shrink_if_idle();
             let until = table.next_timer().unwrap_or(table.now() + FOREVER);
-            // With no room for another batch, only a reply or a timer is worth waking for.
-            let is_full = batches.len() == room && table.has_outgoing();
-            *driver = if is_full { Driver::Awake } else { Driver::Asleep { until } };
-            let until = if is_full { until.min(table.now() + FULL_TICK) } else { until };
+            *driver = Driver::Asleep { until, has_room: batches.len() < room };
             (!table.is_finished()).then_some(until)
         })
     }
@@ -206,9 +205,6 @@ impl Engine {
         });
     }
 }
-
-/// How often a driver that cannot send looks for new timers.
-const FULL_TICK: std::time::Duration = std::time::Duration::from_millis(5);
 
 /// The driver. Dropping it, even unpolled, leaves the engine ready to start another.
 struct Running(Arc<Engine>);

@@ -140,7 +140,7 @@ impl Table {
 
     fn refuse_hopeless_tries(&mut self, index: usize) {
         let lane = &self.lanes[index];
-        let Some(front) = lane.queue.first() else { return };
+        let Some(front) = lane.queue.first().filter(|_| lane.queue.has_tries()) else { return };
         let only_mode = match lane.asking.first() {
             _ if lane.turn.is_some() => None,
             // One refused try says nothing about tries in another mode.

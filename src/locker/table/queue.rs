@@ -31,6 +31,10 @@ impl Queue {
         self.len
     }
 
+    pub fn has_tries(&self) -> bool {
+        self.tries > 0
+    }
+
     pub fn push(
         &mut self,
         spots: &mut Slab<Spot>,

@@ -1,0 +1,147 @@
+use futures_util::future::{join_all, try_join_all};
+use tokio::time::{Instant, sleep};
+use tower_lock::{Error, Hold, Mode, store::Action};
+
+use crate::world::{World, ms, queue, secs};
+
+#[tokio::test(start_paused = true)]
+async fn every_kind_takes_one_round_trip_when_uncontended() {
+    let world = World::default();
+    let locker = world.locker();
+    let requests = [
+        locker.lock("plain"),
+        locker.try_lock("try"),
+        locker.lock("shared").shared(),
+        locker.lock("permit").permits(3),
+        locker.lock("strict").strict_order(),
+        locker.lock_all(["a", "b", "c"]),
+    ];
+    for request in requests {
+        let start = Instant::now();
+        let _guard = request.await.unwrap();
+        assert_eq!(start.elapsed(), ms(2));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn reentry_is_free_counted_and_released_by_the_last_exit() {
+    async fn descend(hold: &Hold, depth: u32) -> u32 {
+        let guard = hold.lock("k").await.unwrap();
+        assert_eq!(guard.fence(), hold.fence());
+        if depth == 0 { guard.count() } else { Box::pin(descend(&guard, depth - 1)).await }
+    }
+    let world = World::default();
+    let locker = world.locker();
+    let outer = locker.lock("k").await.unwrap();
+    assert_eq!(descend(&outer, 3).await, 5);
+    assert_eq!(outer.count(), 1);
+    assert_eq!(world.batches(), [[Action::Queue]]);
+    assert!(matches!(locker.try_lock("k").await, Err(Error::Busy)), "the task is not the owner");
+
+    let further = outer.lock_all(["k", "other"]).await.unwrap();
+    assert_eq!(outer.lock("other").await.unwrap().count(), 2);
+    assert_eq!(outer.fence_of("other"), further.fence_of("other"));
+    drop(outer);
+    assert!(further.is_held() && matches!(locker.try_lock("k").await, Err(Error::Busy)));
+    drop(further);
+    world.assert_idle().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_or_dropped_set_gives_back_its_reentries() {
+    let world = World::default();
+    let (outer, _taken) = (world.locker().lock("a").await.unwrap(), world.locker().lock("b").await);
+    assert!(matches!(outer.lock_all(["a", "b"]).await, Err(Error::Busy)));
+    queue(outer.lock_all(["a", "b"])).await.abort();
+    sleep(ms(1)).await;
+    assert_eq!(outer.count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hold_in_one_store_does_not_reenter_another() {
+    let (first, second) = (World::default(), World::default());
+    let outer = first.locker().lock("k").await.unwrap();
+    let inner = second.locker().lock("k").within(&outer).await.unwrap();
+    assert_eq!((inner.count(), second.store.keys_in_use()), (1, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upgrade_fails_at_once_and_a_reentered_key_cannot_be_downgraded() {
+    let locker = World::default().locker();
+    let reader = locker.lock("a").shared().await.unwrap();
+    assert!(matches!(reader.lock("a").await, Err(Error::Upgrade)));
+    assert_eq!(reader.fence(), 0);
+
+    let writer = locker.lock("b").await.unwrap();
+    let inner = writer.lock("b").shared().await.unwrap();
+    assert!(matches!(inner.downgrade(), Err(Error::Upgrade)));
+    drop(inner);
+    writer.downgrade().unwrap();
+    assert_eq!(writer.mode(), Mode::Shared);
+    assert!(locker.try_lock("b").shared().await.is_ok());
+    assert!(matches!(writer.lock("b").await, Err(Error::Upgrade)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn readers_let_in_during_a_turn_do_not_keep_out_readers_elsewhere() {
+    let world = World::default();
+    let locker = world.locker();
+    let writer = locker.lock("k").await.unwrap();
+    let (reader, ()) = tokio::join!(locker.lock("k").shared(), async { drop(writer) });
+    let start = Instant::now();
+    let _second = world.locker().lock("k").shared().await.unwrap();
+    assert!(reader.unwrap().is_held() && start.elapsed() <= ms(10));
+}
+
+#[tokio::test(start_paused = true)]
+async fn readers_behind_a_writer_enter_when_it_gives_up() {
+    let world = World::default();
+    let _first = world.locker().lock("k").shared().await.unwrap();
+    let locker = world.locker();
+    let writer = queue(locker.lock("k").wait(secs(1))).await;
+    let reader = queue(locker.lock("k").shared()).await;
+    assert!(!reader.is_finished());
+    assert!(matches!(writer.await.unwrap(), Err(Error::Busy)));
+    sleep(ms(10)).await;
+    assert!(reader.is_finished() && reader.await.unwrap().is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_of_readers_or_of_permits_enters_in_one_round_trip() {
+    let locker = World::default().locker();
+    let start = Instant::now();
+    let readers = try_join_all((0..2000).map(|_| locker.try_lock("a").shared().into_future()));
+    let permits = join_all((0..30).map(|_| locker.try_lock("b").permits(20).into_future()));
+    let (readers, permits) = tokio::join!(readers, permits);
+    assert_eq!(readers.unwrap().len(), 2000);
+    assert_eq!(permits.iter().flatten().count(), 20);
+    assert!(start.elapsed() <= ms(4));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_set_that_waits_holds_no_key_above_the_one_it_waits_for() {
+    let world = World::default();
+    let other = world.locker();
+    let blocker = other.lock("b").await.unwrap();
+    let set = queue(world.locker().lock_all(["c", "b", "a", "a"])).await;
+    drop(other.try_lock("c").await.unwrap());
+    drop(blocker);
+    let set = set.await.unwrap().unwrap();
+    assert_eq!(set.keys().map(|key| key.as_str()).collect::<Vec<_>>(), ["a", "b", "c"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_set_that_lost_a_key_while_it_waited_starts_over() {
+    let world = World::default();
+    let other = world.locker();
+    let blocker = other.lock("b").await.unwrap();
+    let set = queue(world.locker().lock_all(["a", "b"])).await;
+    other.force_release("a").await.unwrap();
+    let thief = other.lock("a").await.unwrap();
+    drop(blocker);
+    sleep(secs(1)).await;
+    assert!(!set.is_finished());
+    let stolen_fence = thief.fence();
+    drop(thief);
+    assert!(set.await.unwrap().unwrap().fence() > stolen_fence);
+}

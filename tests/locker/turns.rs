@@ -1,0 +1,75 @@
+use std::sync::{Arc, Mutex};
+
+use futures_util::future::join_all;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep},
+};
+use tower_lock::store::Action::{Queue, Renew, Withdraw};
+
+use crate::world::{World, ms, queue, secs};
+
+#[tokio::test(start_paused = true)]
+async fn waiters_enter_in_order_under_rising_fences_and_share_claims() {
+    let world = World::default();
+    let locker = world.locker();
+    let entries = Arc::new(Mutex::new(Vec::new()));
+    let waiters = (0..3000).map(|arrival| {
+        let (locker, entries) = (locker.clone(), entries.clone());
+        async move {
+            let guard = locker.lock("k").await.unwrap();
+            entries.lock().unwrap().push((arrival, guard.fence()));
+        }
+    });
+    waiters.collect::<JoinSet<_>>().join_all().await;
+
+    let entries = entries.lock().unwrap().clone();
+    assert!(entries.is_sorted_by(|a, b| a.0 < b.0 && a.1 < b.1));
+    sleep(ms(5)).await;
+    // A turn has 1,024 fences.
+    let turns = [vec![Queue], vec![Withdraw, Queue], vec![Withdraw, Queue], vec![Withdraw]];
+    assert_eq!(world.batches(), turns);
+    world.assert_idle().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crowded_instance_does_not_starve_another() {
+    let world = World::default();
+    let (crowded, other) = (world.locker(), world.locker());
+    let crowd = (0..500).map(|_| crowded.lock("k")).map(|request| async {
+        let _guard = request.await;
+        sleep(ms(1)).await;
+    });
+    let _crowd: JoinSet<_> = crowd.collect();
+    sleep(ms(3)).await;
+    for _ in 0..10 {
+        let start = Instant::now();
+        drop(other.lock("k").await.unwrap());
+        assert!(start.elapsed() <= ms(15), "waited {:?}", start.elapsed());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_woken_waiter_enters_without_asking_and_renews_at_once() {
+    let world = World::default();
+    let guard = world.locker().lock("k").await.unwrap();
+    let waiter = queue(world.locker().lock("k")).await;
+    world.batches();
+    let start = Instant::now();
+    drop(guard);
+    let _guard = waiter.await.unwrap().unwrap();
+    assert_eq!(start.elapsed(), ms(1));
+    sleep(secs(1)).await;
+    assert_eq!(world.batches(), [[Withdraw], [Renew]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn pending_claims_renewals_and_releases_go_out_together() {
+    let world = World::default();
+    let locker = world.locker();
+    let guards = join_all((0..100).map(|id| locker.lock(("k", id)).into_future())).await;
+    sleep(secs(4)).await;
+    drop(guards);
+    sleep(ms(5)).await;
+    assert_eq!(world.batches(), [[Queue; 100], [Renew; 100], [Withdraw; 100]]);
+}

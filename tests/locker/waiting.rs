@@ -1,0 +1,139 @@
+use std::{collections::BTreeSet, time::Duration};
+
+use futures_util::FutureExt;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, timeout},
+};
+use tower_lock::{Error, Settings, Wait};
+
+use crate::world::{World, ms, queue, secs};
+
+#[tokio::test(start_paused = true)]
+async fn a_held_key_is_busy_after_five_seconds() {
+    let world = World::default();
+    let (here, there) = (world.locker(), world.locker());
+    let guard = here.lock("k").await.unwrap();
+    for locker in [&here, &there] {
+        let start = Instant::now();
+        assert!(matches!(locker.lock("k").await, Err(Error::Busy)));
+        assert_eq!(start.elapsed(), secs(5));
+        assert!(matches!(locker.try_lock("k").await, Err(Error::Busy)));
+        assert!(start.elapsed() < secs(5) + ms(10));
+    }
+    drop(guard);
+    world.assert_idle().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn attempts_give_up_at_jittered_times_within_their_range() {
+    let world = World::default();
+    let _guard = world.locker().lock("k").await.unwrap();
+    let locker = world.locker_with(Settings::new().wait(Wait::attempts(3, ms(100)..=ms(500))));
+    let mut waits = BTreeSet::new();
+    for _ in 0..20 {
+        let start = Instant::now();
+        assert!(matches!(locker.lock("k").await, Err(Error::Busy)));
+        waits.insert(start.elapsed());
+    }
+    assert!(waits.len() > 10 && waits.iter().all(|wait| (ms(200)..=ms(1001)).contains(wait)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_that_is_down_or_silent_is_not_busy_and_recovers() {
+    let world = World::default();
+    let locker = world.locker();
+    world.store.set_down(true);
+    let start = Instant::now();
+    assert!(matches!(locker.try_lock("k").await, Err(Error::Unavailable(_))));
+    assert!(start.elapsed() < ms(20));
+    let error = locker.lock("k").wait(secs(1)).await.unwrap_err();
+    assert!(error.to_string().contains("set down"), "{error}");
+    assert!(locker.health().await.is_err());
+
+    let waiter = queue(locker.lock("k")).await;
+    world.store.set_down(false);
+    drop(waiter.await.unwrap().unwrap());
+
+    world.delay_replies(secs(3600));
+    let start = Instant::now();
+    assert!(matches!(locker.lock("other").wait(ms(300)).await, Err(Error::Unavailable(_))));
+    assert_eq!(start.elapsed(), ms(300));
+    world.delay_replies(Duration::ZERO);
+    sleep(secs(3)).await;
+    world.assert_idle().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_set_busy_refuses_until_it_is_cleared() {
+    let world = World::default();
+    let locker = Settings::new().build(world.store.clone()).unwrap();
+    world.store.set_busy(true);
+    assert!(matches!(locker.try_lock("k").await, Err(Error::Busy)));
+    assert!(matches!(locker.lock("k").await, Err(Error::Busy)));
+    let waiter = queue(locker.lock("k")).await;
+    world.store.set_busy(false);
+    assert!(waiter.await.unwrap().is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn too_many_waiters_are_refused_at_once() {
+    let world = World::default();
+    let locker = world.locker_with(Settings::new().max_waiters_per_key(2).max_waiters(3));
+    let _held = locker.lock_all(["a", "b"]).await.unwrap();
+    let _waiters = [queue(locker.lock("a")).await, queue(locker.lock("a").strict_order()).await];
+    let at_once = |key| locker.lock(key).into_future().now_or_never();
+    assert!(matches!(at_once("a"), Some(Err(Error::Overloaded))));
+    assert!(locker.lock("free").await.is_ok());
+    let _third = queue(locker.lock("b")).await;
+    assert!(matches!(at_once("free"), Some(Err(Error::Overloaded))));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_dropped_at_any_moment_leaves_nothing() {
+    let world = World::default();
+    let (here, there) = (world.locker(), world.locker());
+    for moment in 0..12 {
+        let guard = there.lock("taken").await.unwrap();
+        let requests = async { tokio::join!(here.lock("free"), here.lock("taken")) };
+        let holder = async {
+            sleep(ms(5)).await;
+            drop(guard);
+        };
+        drop(tokio::join!(timeout(ms(moment), requests), holder));
+        world.assert_idle().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_try_is_never_refused_because_of_a_guard_just_dropped() {
+    let world = World::default();
+    let (here, there) = (world.locker(), world.locker());
+    for _ in 0..5 {
+        drop(here.try_lock("k").await.unwrap());
+        here.try_lock("k").await.unwrap().release().await.unwrap();
+        there.try_lock("k").await.unwrap().release().await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_instance_keeps_its_place_while_its_front_waiters_time_out() {
+    let world = World::default();
+    let (holder, crowded, late) = (world.locker(), world.locker(), world.locker());
+    let guard = holder.lock("k").await.unwrap();
+    let mut crowd = JoinSet::new();
+    let mut latecomer = None;
+    for arrival in 0..100 {
+        crowd.spawn(crowded.lock("k").wait(ms(50)).into_future());
+        sleep(ms(10)).await;
+        if arrival == 3 {
+            latecomer = Some(tokio::spawn(late.lock("k").into_future()));
+        }
+    }
+    drop(guard);
+    sleep(ms(5)).await;
+    let holders = holder.inspect("k").await.unwrap().holders;
+    assert_eq!(holders[0].instance, Some(crowded.instance()));
+    drop(crowd);
+    assert!(latecomer.unwrap().await.unwrap().is_ok());
+}

@@ -1,0 +1,89 @@
+//! One memory store, and lockers that reach it over a link with a round trip of 2 ms.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::{task::JoinHandle, time::sleep};
+use tower_lock::{
+    Acquire, Error, Guard, Locker, Settings,
+    store::{Action, Inspection, Listener, MemoryStore, Op, Reply, Store, StoreError, async_trait},
+};
+
+pub fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+pub fn secs(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}
+
+/// Starts a request, and gives it time to reach the store.
+pub async fn queue(request: Acquire) -> JoinHandle<Result<Guard, Error>> {
+    let task = tokio::spawn(request.into_future());
+    sleep(ms(10)).await;
+    task
+}
+
+#[derive(Clone, Default)]
+pub struct World {
+    pub store: MemoryStore,
+    batches: Arc<Mutex<Vec<Vec<Action>>>>,
+    reply_delay: Arc<Mutex<Duration>>,
+}
+
+impl World {
+    pub fn locker(&self) -> Locker {
+        self.locker_with(Settings::new())
+    }
+
+    pub fn locker_with(&self, settings: Settings) -> Locker {
+        settings.build(self.clone()).unwrap()
+    }
+
+    pub fn delay_replies(&self, delay: Duration) {
+        *self.reply_delay.lock().unwrap() = delay;
+    }
+
+    /// The batches that were sent since the last call.
+    pub fn batches(&self) -> Vec<Vec<Action>> {
+        std::mem::take(&mut self.batches.lock().unwrap())
+    }
+
+    pub async fn assert_idle(&self) {
+        sleep(ms(10)).await;
+        assert_eq!(self.store.keys_in_use(), 0, "a claim is left");
+        self.batches();
+        sleep(secs(60)).await;
+        assert_eq!(self.batches(), [[]; 0], "the store is still being called");
+    }
+}
+
+#[async_trait]
+impl Store for World {
+    async fn check(&self) -> Result<(), StoreError> {
+        self.store.check().await
+    }
+
+    async fn apply(&self, batch: &[Op]) -> Result<Vec<Result<Reply, StoreError>>, StoreError> {
+        self.batches.lock().unwrap().push(batch.iter().map(|op| op.action).collect());
+        let delay = ms(1) + *self.reply_delay.lock().unwrap();
+        sleep(ms(1)).await;
+        let replies = self.store.apply(batch).await;
+        sleep(delay).await;
+        replies
+    }
+
+    async fn listen(&self, listener: Listener) {
+        self.store.listen(listener).await;
+    }
+
+    async fn inspect(&self, name: &str) -> Result<Inspection, StoreError> {
+        self.store.inspect(name).await
+    }
+
+    async fn force_release(&self, name: &str) -> Result<usize, StoreError> {
+        self.store.force_release(name).await
+    }
+}

@@ -220,6 +220,12 @@ async fn a_handler_is_not_polled_past_its_deadline() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_handler_that_returns_late_is_no_success() {
+    let app = app(Rig::new().layer(), async || block_for(LEASE));
+    assert_eq!(ask(&app, post("/7")).await, "500 lock_lost");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_hold_that_never_ends_is_a_loss_after_five_minutes() {
     let (rig, began) = (Rig::new(), Instant::now());
     assert_eq!(ask(&app(rig.layer(), pending::<()>), post("/7")).await, "500 lock_lost");

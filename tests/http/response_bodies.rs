@@ -12,8 +12,8 @@ use http::HeaderMap;
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 use parking_lot::Mutex;
-use tokio::time::{Instant, advance, sleep};
-use tower_lock::{Lease, LockLayer, Wait};
+use tokio::time::{Instant, sleep};
+use tower_lock::{LockLayer, Wait};
 
 use crate::rig::*;
 
@@ -132,13 +132,24 @@ async fn a_lost_lock_ends_the_body_in_an_error() {
 
 #[tokio::test(start_paused = true)]
 async fn a_body_is_not_polled_past_the_deadline() {
-    let (rig, probe) = (Rig::new(), Probe::default());
-    let work = stream::once(probe.clone().work(sleep(secs(2)))).map(Ok::<_, Infallible>);
-    let layer = rig.layer().lease(Lease::fixed(secs(1)));
-    let body = through(layer, Body::from_stream(work)).await;
-    advance(secs(3)).await;
+    let (producer, body) = channel_body();
+    let watched = body.map_frame(|_| -> Frame<Bytes> { panic!("polled without the lock") });
+    let body = through(Rig::new().layer(), Body::new(watched)).await;
+    producer.send(Ok("a".into())).unwrap();
+    block_for(LEASE);
     assert!(body.collect().await.is_err());
-    assert_eq!((probe.started(), probe.finished()), (1, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_frame_produced_past_the_deadline_is_an_error() {
+    let (producer, body) = channel_body();
+    let slow = body.map_frame(|frame| {
+        block_for(LEASE);
+        frame
+    });
+    let mut body = through(Rig::new().layer(), Body::new(slow)).await;
+    producer.send(Ok("a".into())).unwrap();
+    assert!(body.frame().await.unwrap().is_err());
 }
 
 #[tokio::test(start_paused = true)]

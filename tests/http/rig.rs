@@ -241,6 +241,11 @@ impl<F: FnMut()> Drop for OnDrop<F> {
     }
 }
 
+/// Moves the paused clock while no other task runs, as a blocked thread would.
+pub fn block_for(time: Duration) {
+    futures_util::FutureExt::now_or_never(tokio::time::advance(time));
+}
+
 /// Waits on the real clock for something that another thread or process does.
 pub async fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
     let wait = async {

@@ -1,0 +1,130 @@
+//! Counters that stamp the fence at a read, check it at a write, and keep their history.
+
+use std::{collections::HashSet, sync::Arc};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinSet;
+
+use super::{super::wire::Wire, CLIENTS, KEYS, Report};
+
+/// A read or a write is answered with the counter's value, or with `None` if its fence is stale.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Request {
+    Read { client: usize, key: usize, fence: i64 },
+    Write { client: usize, key: usize, fence: i64, value: u64 },
+    Overlapped { believed: bool },
+}
+
+pub struct Resource {
+    state: Arc<Mutex<State>>,
+    port: u16,
+    _server: JoinSet<()>,
+}
+
+#[derive(Default)]
+struct State {
+    counters: [Counter; KEYS],
+    /// Each request, and whether it was accepted.
+    history: Vec<(Request, bool)>,
+    last_reader: usize,
+}
+
+#[derive(Default)]
+struct Counter {
+    value: u64,
+    stamp: i64,
+}
+
+impl Resource {
+    pub async fn serve() -> Self {
+        let (listener, port) = Wire::listen().await;
+        let state = Arc::<Mutex<State>>::default();
+        let served = state.clone();
+        let mut server = JoinSet::new();
+        server.spawn(async move {
+            loop {
+                tokio::spawn(answer(Wire::accept(&listener).await, served.clone()));
+            }
+        });
+        Self { state, port, _server: server }
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    pub fn history_len(&self) -> usize {
+        self.state.lock().history.len()
+    }
+
+    /// Calls `harm` on the client that read last, which cannot write meanwhile, and returns it.
+    pub fn with_holder(&self, harm: impl FnOnce(usize)) -> usize {
+        let state = self.state.lock();
+        harm(state.last_reader);
+        state.last_reader
+    }
+
+    pub fn all_have_updated_since(&self, start: usize) -> bool {
+        let state = self.state.lock();
+        let writers = state.history[start..].iter().filter_map(|event| match *event {
+            (Request::Write { client, key, .. }, true) => Some((client, key)),
+            _ => None,
+        });
+        writers.collect::<HashSet<_>>().len() == CLIENTS * KEYS
+    }
+
+    /// Panics unless the history is that of counters with one writer at a time.
+    pub fn check(&self) -> Report {
+        let mut report = Report::default();
+        let mut fences = HashSet::new();
+        let mut last_writes = [(0, 0); KEYS];
+        for &(request, accepted) in &self.state.lock().history {
+            match request {
+                Request::Read { key, fence, .. } => {
+                    report.holds += 1;
+                    assert!(fences.insert((key, fence)), "two holds had one fence: {request:?}");
+                }
+                Request::Write { key, fence, value, .. } if accepted => {
+                    report.updates += 1;
+                    let (last_fence, last_value) = last_writes[key];
+                    assert_eq!(value, last_value + 1, "{request:?} lost an acknowledged update");
+                    assert!(fence > last_fence, "{request:?} follows fence {last_fence}");
+                    last_writes[key] = (fence, value);
+                }
+                Request::Write { .. } => {}
+                Request::Overlapped { believed: true } => report.overlaps_believed += 1,
+                Request::Overlapped { believed: false } => report.overlaps_told += 1,
+            }
+        }
+        report
+    }
+}
+
+impl State {
+    fn apply(&mut self, request: Request) -> Option<u64> {
+        let answer = match request {
+            Request::Read { client, key, fence } if fence >= self.counters[key].stamp => {
+                self.counters[key].stamp = fence;
+                self.last_reader = client;
+                Some(self.counters[key].value)
+            }
+            Request::Write { key, fence, value, .. } if fence == self.counters[key].stamp => {
+                self.counters[key].value = value;
+                Some(value)
+            }
+            _ => None,
+        };
+        self.history.push((request, answer.is_some()));
+        answer
+    }
+}
+
+async fn answer(mut wire: Wire, state: Arc<Mutex<State>>) {
+    while let Some(request) = wire.receive().await {
+        let answer = state.lock().apply(request);
+        if !matches!(request, Request::Overlapped { .. }) {
+            wire.send(&answer).await;
+        }
+    }
+}

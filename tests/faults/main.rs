@@ -4,5 +4,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod acquiring;
 mod chaos;
 mod harness;
+mod holding;
+mod outages;
+mod processes;
+mod scene;
+mod waiting;

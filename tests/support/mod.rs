@@ -13,3 +13,4 @@ pub mod sql;
 pub mod wire;
 #[cfg(feature = "zookeeper")]
 pub mod zookeeper;
+pub mod redis_topologies;

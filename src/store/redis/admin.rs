@@ -15,6 +15,7 @@ use crate::store::{ClaimId, Holder, Inspection, StoreError};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const WATCH_TIME_LIMIT: Duration = Duration::from_secs(3);
+const SLOTS_AT_ONCE: usize = 128;
 
 #[derive(Clone, Copy)]
 pub(super) enum Request {
@@ -32,17 +33,35 @@ impl RedisStore {
             sleep(WATCH_INTERVAL).await;
             // The locker reports failures when its own calls meet them.
             let _ = timeout(WATCH_TIME_LIMIT, self.probe(Request::Watch)).await;
+            let _ = timeout(WATCH_TIME_LIMIT, self.close_lost_slots()).await;
         }
     }
 
     /// Examines every primary.
     pub(super) async fn probe(&self, request: Request) -> Result<(), StoreError> {
-        let primaries = self.topology.primaries().await?;
-        let probes = primaries.into_iter().map(|(node, slot)| async move {
-            node.review().await?;
+        let probes = self.topology.sample_slots().await?.into_iter().map(|slot| async move {
+            self.topology.review(slot).await?;
+            // Only a counter that was there can be missed.
+            let request = if self.history.has_seen(slot) { request } else { Request::Check };
             self.ask(request, slot, None).await.map(drop)
         });
         join_all(probes).await.into_iter().collect()
+    }
+
+    /// Starts the wait in all the slots of a server that lost its data. Otherwise each would start
+    /// its own when it is next used, which may be hours later.
+    async fn close_lost_slots(&self) -> Result<(), StoreError> {
+        for slots in self.history.suspects().chunks(SLOTS_AT_ONCE) {
+            let call = |&slot| self.admin_call(Request::Watch, slot, None);
+            let calls: Vec<_> = slots.iter().map(call).collect();
+            let answers = self.topology.run(&Vec::from_iter(&calls)).await?;
+            for (call, answer) in calls.iter().zip(answers) {
+                if answer.is_ok_and(|answer| self.read(call, &answer).is_ok()) {
+                    self.history.clear_suspect(call.slot);
+                }
+            }
+        }
+        Ok(())
     }
 
     pub(super) async fn report(
@@ -69,7 +88,7 @@ impl RedisStore {
         name: Option<&str>,
     ) -> Result<Vec<Value>, StoreError> {
         let call = self.admin_call(request, slot, name);
-        let answer = self.topology.run_one(&call).await?;
+        let answer = self.topology.run(&[&call]).await?.pop().ok_or_else(error::malformed)??;
         let rest = self.read(&call, &answer)?;
         answer.acknowledged()?;
         Ok(rest.to_vec())

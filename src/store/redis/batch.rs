@@ -9,7 +9,6 @@ use super::{
     call::{CLAIMS, Call, Effect, Slot},
     error,
     node::Answer,
-    topology::Topology,
 };
 use crate::store::{Action, ClaimId, Op, Reply, StoreError};
 
@@ -28,13 +27,35 @@ impl RedisStore {
             return Ok(Vec::new());
         }
         self.history.note_leases(batch);
-        match &*self.topology {
-            Topology::Primary(node) => {
-                let ops: Vec<_> = batch.iter().collect();
-                let call = self.encode(Slot::default(), &ops);
-                self.decode(&call, &ops, &node.run_one(&call).await?)
-            }
+        if self.topology.slot_count() > 1 {
+            return Box::pin(self.apply_by_slot(batch)).await;
         }
+        let ops = Vec::from_iter(batch);
+        let call = self.encode(Slot::default(), &ops);
+        let answer = self.topology.run(&[&call]).await?.pop().ok_or_else(error::malformed)??;
+        self.decode(&call, &ops, &answer)
+    }
+
+    async fn apply_by_slot(&self, batch: &[Op]) -> Result<Replies, StoreError> {
+        let slots = batch.iter().map(|op| self.topology.slot_of(op.name()));
+        let mut sorted: Vec<_> = slots.zip(0..).collect();
+        sorted.sort_unstable_by_key(|&(slot, index)| (slot.number, index));
+        let ops: Vec<&Op> = sorted.iter().map(|&(_, index)| &batch[index]).collect();
+
+        let (mut calls, mut rest) = (Vec::new(), &ops[..]);
+        for run in sorted.chunk_by(|(a, _), (b, _)| a.number == b.number) {
+            let ops = rest.split_off(..run.len()).expect("the runs add up to the batch");
+            calls.push((self.encode(run[0].0, ops), ops, run));
+        }
+        let answers = self.topology.run(&Vec::from_iter(calls.iter().map(|call| &call.0))).await?;
+
+        let mut replies = vec![Ok(Reply::Absent); batch.len()];
+        for ((call, ops, run), answer) in calls.iter().zip(answers) {
+            let decoded = answer.and_then(|answer| self.decode(call, ops, &answer));
+            let decoded = decoded.unwrap_or_else(|error| vec![Err(error); ops.len()]);
+            run.iter().zip(decoded).for_each(|(&(_, index), reply)| replies[index] = reply);
+        }
+        Ok(replies)
     }
 
     fn encode(&self, slot: Slot, ops: &[&Op]) -> Call {

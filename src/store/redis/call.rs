@@ -23,7 +23,7 @@ pub(super) static CLAIMS: Script = script!("claims.lua");
 pub(super) static ADMIN: Script = script!("admin.lua");
 
 /// A set of keys that one script may touch together: a cluster's slot, or a whole database.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Slot {
     pub(super) number: u16,
     /// The hash tag, braces included, that puts a key in this slot.

@@ -1,13 +1,16 @@
 //! The connections to one server, which are opened and given up together.
 
-use std::{sync::OnceLock, time::Duration};
+use std::{
+    sync::{OnceLock, atomic::AtomicUsize},
+    time::Duration,
+};
 
 use bb8_redis::{
     RedisConnectionManager,
     bb8::{ManageConnection, Pool, RunError},
 };
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, Pipeline, RedisError, RedisResult, Value,
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, Pipeline, RedisError, RedisResult, Value,
     aio::MultiplexedConnection,
 };
 use tokio::sync::Semaphore;
@@ -29,6 +32,10 @@ pub(super) enum Dialer {
 }
 
 impl Dialer {
+    pub(super) fn address(&self) -> Option<&ConnectionAddr> {
+        self.client().map(|client| client.get_connection_info().addr())
+    }
+
     pub(super) fn client(&self) -> Option<&Client> {
         match self {
             Dialer::Client(client) => Some(client),
@@ -77,6 +84,7 @@ pub(super) struct Session {
     /// Its one permit is out while a `WAIT` is on the main connection.
     unblocked: Semaphore,
     spares: OnceLock<Pool<Dialer>>,
+    pub(super) most_replicas: AtomicUsize,
     pub(super) ended: CancellationToken,
 }
 
@@ -87,6 +95,7 @@ impl Session {
             dialer,
             unblocked: Semaphore::new(1),
             spares: OnceLock::new(),
+            most_replicas: AtomicUsize::new(0),
             ended: CancellationToken::new(),
         })
     }

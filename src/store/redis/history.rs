@@ -1,6 +1,7 @@
 //! What this process remembers, so that `counter.lua` can tell when a server has lost its data.
 
 use std::{
+    collections::BTreeMap,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
@@ -11,9 +12,6 @@ use tokio::time::Instant;
 use super::call::{Call, Slot};
 use crate::store::{Action, Op};
 
-/// Reports of a loss that come closer together than this are about the same loss.
-const SAME_LOSS: Duration = Duration::from_millis(500);
-
 pub(super) struct History {
     /// The highest counter value seen in each slot, or 0.
     seen: Box<[AtomicU64]>,
@@ -22,7 +20,8 @@ pub(super) struct History {
     usual_lease: AtomicU64,
     /// When the last lease that was asked for here ends, in milliseconds after `started`.
     leases_end: AtomicU64,
-    last_loss: Mutex<Option<Instant>>,
+    /// Slots that share a server with one that was lost, and have not been asked about it yet.
+    suspects: Mutex<BTreeMap<u16, Slot>>,
 }
 
 impl History {
@@ -32,7 +31,7 @@ impl History {
             started: Instant::now(),
             usual_lease: AtomicU64::new(0),
             leases_end: AtomicU64::new(0),
-            last_loss: Mutex::new(None),
+            suspects: Mutex::default(),
         }
     }
 
@@ -59,10 +58,31 @@ impl History {
         }
     }
 
-    /// Returns whether the loss is news.
-    pub(super) fn note_loss(&self, _slot: Slot) -> bool {
-        let before = self.last_loss.lock().replace(Instant::now());
-        before.is_none_or(|before| before.elapsed() > SAME_LOSS)
+    pub(super) fn has_seen(&self, slot: Slot) -> bool {
+        self.seen[usize::from(slot.number)].load(Relaxed) > 0
+    }
+
+    /// A server loses all its slots at once, those never used here too. Returns whether this is
+    /// news.
+    pub(super) fn note_loss(&self, slot: Slot, beside: impl FnOnce(Slot) -> Vec<Slot>) -> bool {
+        let mut suspects = self.suspects.lock();
+        if suspects.contains_key(&slot.number) {
+            return false;
+        }
+        for slot in beside(slot) {
+            // Any counter begins after 1, so the script will take this slot for lost.
+            self.note_number(slot, 1);
+            suspects.insert(slot.number, slot);
+        }
+        true
+    }
+
+    pub(super) fn suspects(&self) -> Vec<Slot> {
+        self.suspects.lock().values().copied().collect()
+    }
+
+    pub(super) fn clear_suspect(&self, slot: Slot) {
+        self.suspects.lock().remove(&slot.number);
     }
 
     fn now(&self) -> u64 {

@@ -7,11 +7,15 @@
 mod admin;
 mod batch;
 mod call;
+#[cfg(feature = "redis-cluster")]
+mod cluster;
 mod connection;
 mod error;
 mod history;
 mod node;
 mod policy;
+#[cfg(feature = "redis-sentinel")]
+mod sentinel;
 mod tls;
 mod topology;
 mod url;
@@ -141,12 +145,13 @@ impl RedisStore {
         let Some([Value::Int(last), Value::Int(lost), rest @ ..]) = items else {
             return Err(error::malformed());
         };
-        if *lost != 0 && self.history.note_loss(call.slot) {
+        let lost = *lost != 0;
+        if lost && self.history.note_loss(call.slot, |slot| self.topology.slots_beside(slot)) {
             tracing::warn!("Redis lost its data: no lock is granted until old leases have run out");
             self.policy.recheck_claims();
         }
         // A number that no replica has could vanish in a failover that loses no lease.
-        if answer.is_durable() {
+        if lost || answer.is_durable() {
             self.history.note_number(call.slot, *last as u64);
         }
         Ok(rest)

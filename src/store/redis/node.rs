@@ -1,6 +1,6 @@
 //! One primary: finds it, vets it, runs calls on it, and waits for its replicas.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use redis::{InfoDict, Pipeline, RedisResult, Value, from_redis_value};
@@ -20,6 +20,18 @@ const REPLICA_TIME_LIMIT: u64 = 500;
 /// Where a node's address comes from.
 pub(super) enum Source {
     Fixed(Dialer),
+    #[cfg(feature = "redis-sentinel")]
+    Sentinels(Box<super::sentinel::Sentinels>),
+}
+
+impl Source {
+    async fn locate(&self) -> Result<Dialer, StoreError> {
+        match self {
+            Source::Fixed(dialer) => Ok(dialer.clone()),
+            #[cfg(feature = "redis-sentinel")]
+            Source::Sentinels(sentinels) => Ok(Dialer::Client(sentinels.primary().await?.into())),
+        }
+    }
 }
 
 pub(super) struct Node {
@@ -63,10 +75,6 @@ impl Node {
         Arc::new(Self { source, policy, session: Mutex::default(), connecting: Default::default() })
     }
 
-    pub(super) async fn run_one(&self, call: &Call) -> Result<Answer, StoreError> {
-        self.run(&[call], false).await?.pop().ok_or_else(error::malformed)
-    }
-
     /// Runs the calls in one pipeline. `asking` follows a cluster's ASK redirection.
     pub(super) async fn run(
         &self,
@@ -87,7 +95,9 @@ impl Node {
     /// Vets the server again, and leaves it if it no longer passes.
     pub(super) async fn review(&self) -> Result<(), StoreError> {
         if let Some(session) = self.current() {
-            if self.vet(&session).await.is_ok() {
+            if let Ok(replicas) = self.vet(&session).await
+                && !self.is_replaced(&session, replicas).await
+            {
                 return Ok(());
             }
             session.ended.cancel();
@@ -114,15 +124,28 @@ impl Node {
         Ok(session)
     }
 
+    /// Gives up the connections to a server that is no longer a primary.
+    #[cfg(feature = "redis-cluster")]
+    pub(super) fn leave(&self) {
+        if let Some(session) = self.current() {
+            session.ended.cancel();
+        }
+    }
+
+    /// A replaced primary may not know it, but it has lost the replica that took its place.
+    async fn is_replaced(&self, session: &Session, replicas: usize) -> bool {
+        let lacks_replicas = replicas < session.most_replicas.load(Relaxed).max(1);
+        let is_elsewhere = |primary: Dialer| primary.address() != session.dialer.address();
+        lacks_replicas && self.source.locate().await.is_ok_and(is_elsewhere)
+    }
+
     fn current(&self) -> Option<Arc<Session>> {
         self.session.lock().clone().filter(|session| !session.ended.is_cancelled())
     }
 
     async fn connect(&self) -> Result<Arc<Session>, StoreError> {
-        let dialer = match &self.source {
-            Source::Fixed(dialer) => dialer.clone(),
-        };
-        let address = dialer.client().map(|client| client.get_connection_info().addr().to_string());
+        let dialer = self.source.locate().await?;
+        let address = dialer.address().map(ToString::to_string);
         let session = Session::open(dialer).await.map_err(|cause| {
             let address = address.as_deref().unwrap_or("the pool's address");
             error::because(format!("cannot connect to Redis at {address}"), cause)
@@ -137,7 +160,9 @@ impl Node {
         match reply.extract_error() {
             Ok(info) => {
                 let info: InfoDict = from_redis_value(info).map_err(|_| error::malformed())?;
-                self.policy.admit(&info)
+                let replicas = self.policy.admit(&info)?;
+                session.most_replicas.fetch_max(replicas, Relaxed);
+                Ok(replicas)
             }
             Err(_) if self.policy.needs_no_info() => Ok(0),
             Err(cause) => Err(error::because("Redis does not answer INFO", cause)),

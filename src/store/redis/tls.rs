@@ -23,7 +23,7 @@ impl Tls {
     pub(super) fn load(files: &TlsFiles) -> Result<Self, StoreError> {
         // The redis crate uses the process's default provider, and rustls panics for want of one
         // when two are compiled in. One that the program has installed stays.
-        #[allow(deprecated, reason = "ring needs no C toolchain beyond a compiler")]
+        #[allow(deprecated, reason = "the other provider needs a larger build")]
         let _ = rustls::crypto::ring::default_provider().install_default();
 
         let client_tls = match (&files.cert, &files.key) {

@@ -26,6 +26,7 @@ macro_rules! on_both_databases {
     };
 }
 
+mod chaos;
 mod client;
 mod faults;
 mod locking;

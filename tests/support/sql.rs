@@ -122,7 +122,7 @@ impl Database {
             "[databases]\npostgres = host=127.0.0.1 port={} user=postgres\n[pgbouncer]\n\
              listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n\
              pool_mode = transaction\ndefault_pool_size = 4\nserver_round_robin = 1\n\
-             max_client_conn = 500\n",
+             max_client_conn = 500\nserver_login_retry = 1\n",
             self.server.port()
         );
         fs::write(dir.path().join("pgbouncer.ini"), settings).expect("the settings are written");

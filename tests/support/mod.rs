@@ -8,6 +8,7 @@ pub mod process;
 pub mod proxy;
 pub mod redis;
 pub mod role;
+pub mod sale;
 #[cfg(all(feature = "mysql", feature = "postgres"))]
 pub mod sql;
 pub mod wire;

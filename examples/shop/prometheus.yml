@@ -1,0 +1,12 @@
+# prometheus --config.file=examples/shop/prometheus.yml
+global:
+  scrape_interval: 5s
+  evaluation_interval: 5s
+
+rule_files:
+  - alerts.yml
+
+scrape_configs:
+  - job_name: shop
+    static_configs:
+      - targets: ["127.0.0.1:3000"]

@@ -1,0 +1,1 @@
+INSERT INTO items (product, order_id) VALUES (?1, ?2)

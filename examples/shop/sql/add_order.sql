@@ -1,0 +1,1 @@
+INSERT INTO orders (buyer, instance) VALUES (?1, ?2)

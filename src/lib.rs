@@ -59,3 +59,11 @@ struct WritingAStore;
 #[doc = include_str!("../docs/lease-and-wait.md")]
 #[doc = include_str!("../docs/testing.md")]
 struct Manual;
+
+#[cfg(all(doctest, feature = "axum"))]
+#[doc = include_str!("../docs/recipes.md")]
+struct Recipes;
+
+#[cfg(all(doctest, feature = "axum", feature = "metrics", feature = "serde"))]
+#[doc = include_str!("../docs/operations.md")]
+struct Operations;

@@ -119,7 +119,7 @@ impl LockLayer {
         self.with(|config| config.options.mode = Mode::Shared)
     }
 
-    /// Lets in up to `permits` requests for a key at once, across all instances. Default: exclusive.
+    /// Lets in up to `permits` requests per key at once, across instances. Default: exclusive.
     #[track_caller]
     pub fn permits(self, permits: u32) -> Self {
         self.with(|config| config.options.mode = Mode::Permits(permits))
@@ -143,8 +143,8 @@ impl LockLayer {
         self.only_methods(|method| !method.is_safe())
     }
 
-    /// Locks only the methods for which `locks` is true, and lets the others through. Default: every
-    /// method locks. A CORS preflight never does.
+    /// Locks only the methods for which `locks` is true, and lets the others through. Default:
+    /// every method locks. A CORS preflight never does.
     pub fn only_methods(self, locks: fn(&Method) -> bool) -> Self {
         self.with(|config| config.locks_method = Some(locks))
     }

@@ -129,7 +129,7 @@ impl<E: 'static> Running<E> {
             let finished = poll_fn(|cx| self.poll_handler(cx).map(drop));
             if tokio::time::timeout(lease, finished).await.is_err() {
                 let span = self.watch.guard.span();
-                tracing::warn!(parent: span, "cancelled a handler one lease after its request ended");
+                tracing::warn!(parent: span, "cancelled a handler a lease after its request ended");
             }
         }));
     }

@@ -154,6 +154,6 @@ impl http_body::Body for Streaming {
 
     /// Read once, by the [`Body`] around this one, which counts it down.
     fn size_hint(&self) -> SizeHint {
-        self.hint.clone()
+        self.hint
     }
 }

@@ -77,6 +77,12 @@ async fn past_the_limit_the_rest_streams_under_the_lock() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_limit_of_zero_reads_nothing_ahead() {
+    let (_client, body) = channel_body();
+    assert_eq!(ask(&app(Rig::new().layer().body_limit(0), show_keys), json(body)).await, "order:7");
+}
+
+#[tokio::test(start_paused = true)]
 async fn past_the_limit_an_id_in_the_body_is_a_413() {
     let app = app(by_body(&Rig::new()).body_limit(8), echo);
     assert_eq!(ask(&app, json(r#"{"id":7}"#)).await, r#"{"id":7}"#);

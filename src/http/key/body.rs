@@ -72,7 +72,7 @@ pub fn form<T: DeserializeOwned + Display>(name: &'static str) -> Extractor {
 /// ```
 /// use tower_lock::key::{self, Ids};
 ///
-/// let one_per_line = key::from_body_fn(|_head, body| Ids::all(String::from_utf8_lossy(body).lines()));
+/// let lines = key::from_body_fn(|_head, body| Ids::all(String::from_utf8_lossy(body).lines()));
 /// ```
 pub fn from_body_fn<F>(find: F) -> Extractor
 where

@@ -92,7 +92,9 @@ async fn on_a_pool_of_one_a_late_reply_does_not_grant_another_key() {
     const STORE_TIMEOUT: Duration = Duration::from_secs(1);
     let scene = Scene::with(&[], async |url| {
         let manager = RedisConnectionManager::new(url).unwrap();
-        let pool = Pool::builder().max_size(1).test_on_check_out(false).build_unchecked(manager);
+        // With no lifetimes, the pool has no reaper task to outlast the scene.
+        let pool = Pool::builder().max_size(1).idle_timeout(None).max_lifetime(None);
+        let pool = pool.build_unchecked(manager);
         settings(LONG).store_timeout(STORE_TIMEOUT).build(RedisStore::from_pool(pool))
     })
     .await;

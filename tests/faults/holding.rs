@@ -106,17 +106,9 @@ async fn a_renewal_that_meets_a_busy_server_is_retried() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_renewal_that_meets_a_loading_server_is_retried() {
-    let scene = roomy_scene(
-        &[
-            "--enable-debug-command yes",
-            "--rdbcompression no",
-            "--key-load-delay 10000",
-            "--loading-process-events-interval-bytes 1024",
-        ]
-        .map(|option| option.split(' ').collect::<Vec<_>>())
-        .concat(),
-    )
-    .await;
+    let slow_loading = "--enable-debug-command yes --rdbcompression no --key-load-delay 10000 \
+                        --loading-process-events-interval-bytes 1024";
+    let scene = roomy_scene(&slow_loading.split(' ').collect::<Vec<_>>()).await;
     let fill = "for key = 1, 100 do redis.call('SET', key, string.rep('x', 1024)) end";
     let mut ballast = scene.redis.connection().await.unwrap();
     redis::cmd("SELECT").arg(1).exec_async(&mut ballast).await.unwrap();

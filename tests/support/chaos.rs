@@ -141,23 +141,34 @@ impl<'a> Chaos<'a> {
         };
         progress("every client and key makes progress before the first fault").await;
 
-        let freeze = async |lasting| {
-            let victim = resource.with_holder(|client| clients.borrow_mut()[client].freeze());
-            sleep(lasting).await;
-            clients.borrow_mut()[victim].thaw();
+        let freeze_holder = async || {
+            let holder = resource.catch_holder().await;
+            clients.borrow_mut()[holder.client].freeze();
+            (holder.client, holder.key, holder.fence)
         };
         let on_clients = Chaos { urls: Vec::new(), faults: Vec::new(), ..self }
-            .fault("pause client", async |lasting| freeze(lasting / 2).await)
-            .fault("freeze client", async |lasting| freeze(self.lease * 2 + lasting).await)
+            .fault("pause client", async |lasting| {
+                let (client, ..) = freeze_holder().await;
+                sleep(lasting / 2).await;
+                clients.borrow_mut()[client].thaw();
+            })
+            .fault("freeze client", async |_| {
+                let (client, key, fence) = freeze_holder().await;
+                let overtaken = async || resource.stamp(key) > fence;
+                eventually("another client gets a frozen holder's key", overtaken).await;
+                clients.borrow_mut()[client].thaw();
+                let refused = async || resource.has_refused_write(key, fence);
+                eventually("the thawed holder's write is refused", refused).await;
+            })
             .fault("kill client", async |_| {
-                resource.with_holder(|client| {
-                    assert!(clients.borrow_mut()[client].is_running(), "a client ended");
-                    clients.borrow_mut()[client] = spawn(client);
-                });
+                let holder = resource.catch_holder().await;
+                clients.borrow_mut()[holder.client] = spawn(holder.client);
             });
         let end = Instant::now() + Duration::from_secs(setting("CHAOS_SECONDS").unwrap_or(3));
-        let (mut faults, more) =
-            tokio::join!(on_clients.strike(rng.fork(), end), self.strike(rng.fork(), end));
+        let (mut faults, more) = tokio::join!(
+            on_clients.strike(&resource, rng.fork(), end),
+            self.strike(&resource, rng.fork(), end)
+        );
         faults.extend(more);
         progress("every client and key makes progress after the last fault").await;
         clients.borrow_mut().clear();
@@ -172,12 +183,20 @@ impl<'a> Chaos<'a> {
     }
 
     /// Deals the faults in shuffled rounds until `end`, and counts them by name.
-    async fn strike(&self, mut rng: Rng, end: Instant) -> BTreeMap<&'static str, usize> {
+    async fn strike(
+        &self,
+        resource: &Resource,
+        mut rng: Rng,
+        end: Instant,
+    ) -> BTreeMap<&'static str, usize> {
         let mut counts = BTreeMap::new();
         let mut deck: Vec<_> = self.faults.iter().collect();
         rng.shuffle(&mut deck);
         let mut dealt = 0;
         while dealt < deck.len() || Instant::now() < end {
+            // A fault on a store that has not yet recovered would meet no holder.
+            let since = resource.history_len();
+            eventually("clients get locks", async || resource.history_len() > since + 60).await;
             sleep(self.lease.mul_f64(0.1 + 0.5 * rng.f64())).await;
             if let Some((name, fault)) = deck.get(dealt % deck.len().max(1)) {
                 fault(self.lease.mul_f64(0.1 + 1.4 * rng.f64())).await;

@@ -11,7 +11,10 @@ use std::{
 };
 
 use nix::{
-    sys::signal::{Signal, kill},
+    sys::{
+        signal::{Signal, kill},
+        wait::{WaitPidFlag, waitpid},
+    },
     unistd::Pid,
 };
 use parking_lot::Mutex;
@@ -75,6 +78,7 @@ pub struct Process {
     pub child: Child,
     /// A shell that kills the child when its input, a pipe from this process, closes.
     warden: Child,
+    frozen: bool,
 }
 
 impl Process {
@@ -90,14 +94,21 @@ impl Process {
             .process_group(0)
             .spawn()
             .expect("sh runs");
-        Self { child, warden }
+        Self { child, warden, frozen: false }
     }
 
     /// Signals the process and its descendants, unless it has ended.
     pub fn signal(&mut self, signal: Signal) {
-        if self.is_running() {
-            signal_tree(Pid::from_raw(self.child.id() as i32), signal);
+        if !self.is_running() {
+            return;
         }
+        let pid = Pid::from_raw(self.child.id() as i32);
+        signal_tree(pid, signal);
+        if signal == Signal::SIGSTOP && !self.frozen {
+            // Its other threads run on until the one that got the signal is scheduled.
+            let _ = waitpid(pid, Some(WaitPidFlag::WUNTRACED));
+        }
+        self.frozen = signal == Signal::SIGSTOP || self.frozen && signal != Signal::SIGCONT;
     }
 
     pub fn freeze(&mut self) {

@@ -4,9 +4,12 @@ use std::{collections::HashSet, sync::Arc};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::task::JoinSet;
+use tokio::{sync::oneshot, task::JoinSet, time::timeout};
 
-use super::{super::wire::Wire, CLIENTS, KEYS, Report};
+use super::{
+    super::{process::PATIENCE, wire::Wire},
+    CLIENTS, KEYS, Report,
+};
 
 /// A read or a write is answered with the counter's value, or with `None` if its fence is stale.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -27,7 +30,15 @@ struct State {
     counters: [Counter; KEYS],
     /// Each request, and whether it was accepted.
     history: Vec<(Request, bool)>,
-    last_reader: usize,
+    trap: Option<oneshot::Sender<Caught>>,
+}
+
+/// A holder that has read its counter, and gets the answer only when this is dropped.
+pub struct Caught {
+    pub client: usize,
+    pub key: usize,
+    pub fence: i64,
+    _answer: oneshot::Sender<()>,
 }
 
 #[derive(Default)]
@@ -58,11 +69,21 @@ impl Resource {
         self.state.lock().history.len()
     }
 
-    /// Calls `harm` on the client that read last, which cannot write meanwhile, and returns it.
-    pub fn with_holder(&self, harm: impl FnOnce(usize)) -> usize {
-        let state = self.state.lock();
-        harm(state.last_reader);
-        state.last_reader
+    /// Stops the next holder between its read and its write.
+    pub async fn catch_holder(&self) -> Caught {
+        let (trap, caught) = oneshot::channel();
+        self.state.lock().trap = Some(trap);
+        timeout(PATIENCE, caught).await.expect("no client gets a lock").expect("the trap stays set")
+    }
+
+    pub fn stamp(&self, key: usize) -> i64 {
+        self.state.lock().counters[key].stamp
+    }
+
+    pub fn has_refused_write(&self, key: usize, fence: i64) -> bool {
+        self.state.lock().history.iter().rev().any(|event| {
+            matches!(*event, (Request::Write { key: k, fence: f, .. }, false) if (k, f) == (key, fence))
+        })
     }
 
     pub fn all_have_updated_since(&self, start: usize) -> bool {
@@ -104,9 +125,8 @@ impl Resource {
 impl State {
     fn apply(&mut self, request: Request) -> Option<u64> {
         let answer = match request {
-            Request::Read { client, key, fence } if fence >= self.counters[key].stamp => {
+            Request::Read { key, fence, .. } if fence >= self.counters[key].stamp => {
                 self.counters[key].stamp = fence;
-                self.last_reader = client;
                 Some(self.counters[key].value)
             }
             Request::Write { key, fence, value, .. } if fence == self.counters[key].stamp => {
@@ -123,6 +143,13 @@ impl State {
 async fn answer(mut wire: Wire, state: Arc<Mutex<State>>) {
     while let Some(request) = wire.receive().await {
         let answer = state.lock().apply(request);
+        let is_holder = matches!(request, Request::Read { .. }) && answer.is_some();
+        let trap = state.lock().trap.take_if(|_| is_holder);
+        if let (Request::Read { client, key, fence }, Some(trap)) = (request, trap) {
+            let (_answer, dropped) = oneshot::channel();
+            drop(trap.send(Caught { client, key, fence, _answer }));
+            let _ = dropped.await;
+        }
         if !matches!(request, Request::Overlapped { .. }) {
             wire.send(&answer).await;
         }

@@ -3,4 +3,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod client;
+mod cluster;
+mod connections;
+mod data_loss;
+mod replicas;
+mod sentinel;
+mod set_up;
 mod suites;

@@ -70,13 +70,16 @@ async fn one_server_conforms_over_tls() {
 }
 
 /// The docs' own words, so that they cannot fall behind.
+pub fn documented_acl() -> String {
+    let mut blocks = include_str!("../../docs/stores/redis.md").split("```").map(str::trim);
+    blocks.find(|block| block.starts_with("ACL SETUSER")).unwrap().to_owned()
+}
+
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn the_documented_acl_is_enough() {
-    let docs = include_str!("../../docs/stores/redis.md");
-    let rule = docs.split("```").find_map(|block| block.trim().strip_prefix("ACL SETUSER"));
     // The suite's keys are not under the default prefix.
-    let rule = format!("ACL SETUSER {}", rule.unwrap().replace("~lock:* ~tower-lock:*", "~*"));
+    let rule = documented_acl().replace("~lock:* ~tower-lock:*", "~*");
     let node = Setup::default().node("").await;
     node.run(&rule.split_whitespace().collect::<Vec<_>>()).await;
     let url = format!("redis://locks:secret@{}/3", node.address());

@@ -21,9 +21,6 @@ const LASTING: &[&str] = &[
 
 pub(super) fn explain(cause: RedisError) -> StoreError {
     match cause.kind() {
-        ErrorKind::Server(ServerErrorKind::Moved | ServerErrorKind::CrossSlot) => {
-            StoreError::permanent("this Redis is part of a cluster: use `redis+cluster://`")
-        }
         ErrorKind::Io => because("the connection to Redis failed", cause),
         _ => because("Redis refused", cause),
     }

@@ -34,7 +34,7 @@ use self::{
     node::{Answer, Node, Source},
     policy::Policy,
     topology::Topology,
-    url::RedisUrl,
+    url::{Kind, RedisUrl},
     wakeups::Subscribed,
 };
 use super::{Inspection, Listener, Op, Reply, Store, StoreError, async_trait};
@@ -77,7 +77,8 @@ impl RedisStore {
     /// a certificate file that cannot be read.
     pub fn from_url(url: &str) -> Result<Self, StoreError> {
         let url = RedisUrl::parse(url)?;
-        let policy = Arc::new(Policy::new(url.replicas, url.allow_eviction));
+        let policy =
+            Arc::new(Policy::new(url.replicas, url.allow_eviction, url.kind == Kind::Cluster));
         Ok(Self::new(Topology::new(&url, &policy)?, policy))
     }
 
@@ -98,7 +99,7 @@ impl RedisStore {
     /// # Ok(()) }
     /// ```
     pub fn from_pool(pool: Pool<RedisConnectionManager>) -> Self {
-        let policy = Arc::new(Policy::new(None, false));
+        let policy = Arc::new(Policy::new(None, false, false));
         let node = Node::new(Source::Fixed(Dialer::Pool(pool)), policy.clone());
         Self::new(Topology::Primary(node), policy)
     }

@@ -12,15 +12,17 @@ pub(super) struct Policy {
     replicas: AtomicUsize,
     replicas_fixed: AtomicBool,
     allow_eviction: AtomicBool,
+    is_cluster: bool,
     doubts: watch::Sender<()>,
 }
 
 impl Policy {
-    pub(super) fn new(replicas: Option<usize>, allow_eviction: bool) -> Self {
+    pub(super) fn new(replicas: Option<usize>, allow_eviction: bool, is_cluster: bool) -> Self {
         Self {
             replicas: replicas.unwrap_or(0).into(),
             replicas_fixed: replicas.is_some().into(),
             allow_eviction: allow_eviction.into(),
+            is_cluster,
             doubts: watch::Sender::new(()),
         }
     }
@@ -56,6 +58,11 @@ impl Policy {
         let field = |name: &str| info.get::<String>(name).unwrap_or_default();
         if info.contains_key(&"sentinel_masters") {
             return Err(StoreError::permanent("this is a sentinel: use `redis+sentinel://`"));
+        }
+        if field("cluster_enabled") == "1" && !self.is_cluster {
+            return Err(StoreError::permanent(
+                "this Redis is in a cluster: use `redis+cluster://`",
+            ));
         }
         if field("role") == "slave" {
             return Err(StoreError::transient("this Redis server is a replica, not the primary"));

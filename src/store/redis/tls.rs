@@ -1,6 +1,8 @@
 //! The certificates that a URL names.
 
 use redis::{Client, ConnectionInfo};
+#[cfg(feature = "redis-tls")]
+use rustls::pki_types::pem::{PemObject, SectionKind};
 
 use crate::store::StoreError;
 
@@ -45,9 +47,12 @@ impl Tls {
 
 #[cfg(feature = "redis-tls")]
 fn read(path: &str) -> Result<Vec<u8>, StoreError> {
-    std::fs::read(path).map_err(|cause| {
-        StoreError::permanent(format!("cannot read the TLS file `{path}`")).with_source(cause)
-    })
+    let unusable = || StoreError::permanent(format!("cannot read the PEM file `{path}`"));
+    let pem = std::fs::read(path).map_err(|cause| unusable().with_source(cause))?;
+    // The redis crate would take a file of another kind for an empty list of certificates.
+    <(SectionKind, Vec<u8>)>::from_pem_slice(&pem)
+        .map_err(|cause| unusable().with_source(cause))?;
+    Ok(pem)
 }
 
 #[cfg(not(feature = "redis-tls"))]

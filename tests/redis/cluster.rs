@@ -1,0 +1,195 @@
+//! Keys on every shard, through resharding and failover.
+
+use std::time::Duration;
+
+use tower_lock::{
+    Key, Locker,
+    store::{Action, Op, Reply, Store},
+};
+
+use crate::{
+    client::{Client, assert_names, hands_over, is_granted, patient_locker, waiter, with},
+    support::{
+        process::eventually,
+        redis_topologies::{Cluster, Node, Setup},
+    },
+};
+
+async fn slot_of(cluster: &Cluster, name: &str) -> usize {
+    cluster.nodes[0].query(&["CLUSTER", "KEYSLOT", name]).await
+}
+
+async fn shard_of(cluster: &Cluster, name: &str) -> usize {
+    Cluster::first_shard_of(slot_of(cluster, name).await)
+}
+
+fn many_claims(client: &Client) -> Vec<Op> {
+    (0..100).map(|number| client.claim(&format!("key{number}"))).collect()
+}
+
+async fn calls_of(node: &Node, command: &str) -> usize {
+    let stats: redis::InfoDict = node.query(&["INFO", "commandstats"]).await;
+    let line: String = stats.get(&format!("cmdstat_{command}")).unwrap_or_default();
+    line.split(['=', ',']).nth(1).map_or(0, |calls| calls.parse().unwrap())
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn names_with_any_braces_stay_distinct_and_a_set_spans_shards() {
+    let cluster = Cluster::start(&Setup::default(), 0).await;
+    let client = Client::new(&cluster.url());
+    for name in ["{a}b", "{a}", "a", "}x", "{}", "{", "}{", "{}{a}", "{{a}}", "x{}y"] {
+        client.take(name).await;
+        let second = client.send(Action::Queue, &client.claim(name)).await;
+        assert!(matches!(second, Ok(Reply::Waiting { .. })), "{name}: {second:?}");
+        let owner = &cluster.nodes[shard_of(&cluster, name).await];
+        assert!(owner.query::<bool>(&["EXISTS", name]).await);
+    }
+
+    let locker = Locker::connect(&cluster.url()).await.unwrap();
+    let _set = locker.lock_all((0..30).map(|id| Key::new("item", id))).await.unwrap();
+    for node in &cluster.nodes {
+        assert!(!node.query::<Vec<String>>(&["KEYS", "lock:item:*"]).await.is_empty());
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_batch_is_one_pipeline_for_each_shard_also_with_tls_and_the_documented_acl() {
+    let setup = Setup::secured();
+    let cluster = Cluster::start(&setup, 1).await;
+    let rule = crate::suites::documented_acl() + " +cluster|slots +readonly +asking";
+    for node in &cluster.nodes {
+        node.run(&rule.split_whitespace().collect::<Vec<_>>()).await;
+    }
+    let url = Setup { password: Some("secret"), ..setup }.url(
+        "+cluster",
+        &[cluster.nodes[4].address()],
+        "",
+    );
+    let client = Client::new(&url.replace("//:", "//locks:"));
+    let batch: Vec<_> = (0..100).map(|number| client.claim(&format!("lock:{number}"))).collect();
+    let all_granted =
+        async || client.store.apply(&batch).await.is_ok_and(|all| all.iter().all(is_granted));
+    eventually("all are granted", all_granted).await;
+
+    let primaries = &cluster.nodes[..Cluster::SHARDS];
+    for primary in primaries {
+        primary.run(&["CONFIG", "RESETSTAT"]).await;
+    }
+    client.store.apply(&batch).await.unwrap();
+    for primary in primaries {
+        assert_eq!(calls_of(primary, "wait").await, 1);
+        assert!(calls_of(primary, "evalsha").await > 10);
+    }
+    client.wake_up(&mut client.listen(), "lock:woken").await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_holder_and_a_waiter_move_with_their_slot() {
+    let cluster = Cluster::start(&Setup::default(), 0).await;
+    let holder = patient_locker(&cluster.url()).lock("key").await.unwrap();
+    let waiter = waiter(&patient_locker(&cluster.url()), "key").await;
+    let neighbour = Client::new(&cluster.url());
+    let (beside, _) = neighbour.take("{lock:key}beside").await;
+
+    let slot = &slot_of(&cluster, "lock:key").await.to_string();
+    let shard = shard_of(&cluster, "lock:key").await;
+    let (from, to) = (&cluster.nodes[shard], &cluster.nodes[(shard + 1) % Cluster::SHARDS]);
+    let from_id: String = from.query(&["CLUSTER", "MYID"]).await;
+    let to_id: String = to.query(&["CLUSTER", "MYID"]).await;
+    to.run(&["CLUSTER", "SETSLOT", slot, "IMPORTING", &from_id]).await;
+    from.run(&["CLUSTER", "SETSLOT", slot, "MIGRATING", &to_id]).await;
+    while let [key] = &from.query::<Vec<String>>(&["CLUSTER", "GETKEYSINSLOT", slot, "1"]).await[..]
+    {
+        from.run(&["MIGRATE", "127.0.0.1", &to.port().to_string(), key, "0", "20000"]).await;
+        match neighbour.send(Action::Renew, &beside).await {
+            Err(error) => assert!(error.is_transient(), "{error}"),
+            reply => assert!(is_granted(&reply), "{reply:?}"),
+        }
+    }
+    assert!(calls_of(to, "asking").await > 0);
+    for node in [to, from] {
+        node.run(&["CLUSTER", "SETSLOT", slot, "NODE", &to_id]).await;
+    }
+
+    assert!(is_granted(&neighbour.send(Action::Renew, &beside).await));
+    assert!(to.query::<bool>(&["EXISTS", "lock:key"]).await);
+    hands_over(holder, waiter).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_hold_outlives_its_shards_primary_and_the_lone_successor_grants_nothing() {
+    let cluster = Cluster::start(&Setup::default(), 1).await;
+    let holder = patient_locker(&cluster.url()).lock("key").await.unwrap();
+    let other = patient_locker(&cluster.url());
+    let waiter = waiter(&other, "key").await;
+    let shard = shard_of(&cluster, "lock:key").await;
+    let (old, new) = (&cluster.nodes[shard], &cluster.nodes[shard + Cluster::SHARDS]);
+
+    old.kill();
+    eventually("the replica has taken over", async || new.is_primary().await).await;
+    let late = Client::new(&cluster.url());
+    eventually("even a new instance waits for a replica", async || {
+        let reply = late
+            .send(Action::Try, &late.claim(&format!("{{lock:key}}{}", fastrand::u64(..))))
+            .await;
+        reply.unwrap_err().to_string().contains("replicas acknowledged")
+    })
+    .await;
+
+    old.restart().await;
+    eventually("the shard has a replica again", async || other.health().await.is_ok()).await;
+    hands_over(holder, waiter).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_silent_shard_fails_only_its_own_operations() {
+    let cluster = Cluster::start(&Setup::default(), 0).await;
+    let client = Client::new(&cluster.url());
+    let batch = many_claims(&client);
+    client.store.apply(&batch).await.unwrap();
+    let mut shards = Vec::new();
+    for op in &batch {
+        shards.push(shard_of(&cluster, op.name()).await);
+    }
+
+    cluster.nodes[1].freeze();
+    let renewals: Vec<_> = batch.iter().map(|op| with(Action::Renew, op)).collect();
+    eventually("exactly the other shards renew", async || {
+        let replies = client.store.apply(&renewals).await.unwrap();
+        replies.iter().zip(&shards).all(|(reply, &shard)| is_granted(reply) == (shard != 1))
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_shard_that_lost_its_data_is_closed_as_a_whole_and_alone() {
+    let cluster = Cluster::start(&Setup::default(), 0).await;
+    let client = Client::new(&cluster.url());
+    let (held, _) = client.take("held").await;
+    let lost = shard_of(&cluster, "held").await;
+    cluster.nodes[lost].run(&["FLUSHALL"]).await;
+    assert_eq!(client.send(Action::Renew, &held).await.unwrap(), Reply::Absent);
+
+    let assert_closed = async |client: &Client, batch: &[Op]| {
+        for (op, reply) in batch.iter().zip(client.store.apply(batch).await.unwrap()) {
+            match shard_of(&cluster, op.name()).await == lost {
+                true => assert_names(reply.unwrap_err(), "lost its data"),
+                false => assert!(is_granted(&reply), "{reply:?}"),
+            }
+        }
+    };
+    let batch = many_claims(&client);
+    assert_closed(&client, &batch[..50]).await;
+
+    let _signals = client.listen();
+    let swept = async || cluster.nodes[lost].query::<usize>(&["DBSIZE"]).await >= 16384 / 3;
+    eventually("every slot is closed", swept).await;
+    let newcomer = Client { lease: Duration::from_secs(1), ..Client::new(&cluster.url()) };
+    assert_closed(&newcomer, &many_claims(&newcomer)[50..]).await;
+}

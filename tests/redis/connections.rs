@@ -1,0 +1,190 @@
+//! One server, and what happens on the way to it.
+
+use std::time::Duration;
+
+use bb8_redis::{RedisConnectionManager, bb8::Pool};
+use futures_util::future::join_all;
+use tokio::time::timeout;
+use tower_lock::store::{Action, RedisStore, Reply, Signal, Store};
+
+use crate::{
+    client::{Client, assert_names, is_granted, with},
+    support::{
+        process::eventually,
+        proxy::{Direction, Fault},
+        redis::RedisServer,
+    },
+};
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_lone_holder_is_one_plain_key_of_exactly_its_name() {
+    let server = RedisServer::start().await;
+    let (op, grant) = Client::new(&server.url()).take("orders/7").await;
+
+    let mut keys: Vec<String> = server.query(&["KEYS", "*"]).await;
+    keys.sort();
+    assert_eq!(keys, ["orders/7", "tower-lock:_grants"]);
+    let value: String = server.query(&["GET", "orders/7"]).await;
+    assert_eq!(value, format!("{}/x/{grant}", op.claim));
+    assert!(server.query::<i64>(&["PTTL", "orders/7"]).await > 0);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn another_clients_lock_is_waited_for_without_a_promise_and_shown() {
+    let server = RedisServer::start().await;
+    let client = Client::new(&server.url());
+    let mut signals = client.listen();
+    client.wake_up(&mut signals, "subscribed").await;
+    server.run(&["SET", "key", "their token", "NX", "PX", "100000"]).await;
+
+    let reply = client.send(Action::Queue, &client.claim("key")).await;
+    assert!(matches!(reply, Ok(Reply::Waiting { will_wake: false, .. })), "{reply:?}");
+    assert_eq!(client.store.inspect("key").await.unwrap().holders[0].instance, None);
+    assert_eq!(client.store.force_release("key").await.unwrap(), 1);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_withdrawal_sees_what_the_one_before_it_in_the_batch_did() {
+    let server = RedisServer::start().await;
+    let client = Client::new(&server.url());
+    let _signals = client.listen();
+
+    let (holder, _) = client.take("both").await;
+    let waiter = client.wait_for("both").await;
+    let batch = [with(Action::Withdraw, &holder), with(Action::Withdraw, &waiter)];
+    client.store.apply(&batch).await.unwrap();
+    assert!(!server.query::<bool>(&["EXISTS", "both"]).await);
+
+    let (holder, _) = client.take("twice").await;
+    let waiter = client.wait_for("twice").await;
+    let leave = with(Action::Withdraw, &holder);
+    let batch = [leave.clone(), leave, with(Action::Renew, &waiter)];
+    assert!(is_granted(&client.store.apply(&batch).await.unwrap()[2]));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn batches_are_pipelined_in_order_on_one_connection() {
+    let server = RedisServer::start().await;
+    let (proxy, url) = server.proxied();
+    let client = Client::new(&url);
+    client.take("warm").await;
+    server.run(&["CONFIG", "RESETSTAT"]).await;
+
+    // Each try succeeds only if the withdrawal before it has been applied.
+    let claims: Vec<_> = (0..20).map(|_| client.claim("key")).collect();
+    let steps = claims.iter().flat_map(|op| [Action::Try, Action::Withdraw].map(|step| (step, op)));
+    proxy.inject(Fault::Hold(Direction::Replies));
+    let (replies, ()) =
+        tokio::join!(join_all(steps.map(|(step, op)| client.send(step, op))), async {
+            let calls = async || server.info("cmdstat_evalsha").await.unwrap_or_default();
+            eventually("all have run", async || calls().await.starts_with("calls=40,")).await;
+            proxy.heal();
+        });
+    assert!(replies.iter().step_by(2).all(is_granted));
+    assert_eq!(proxy.accepted(), 1);
+    assert_eq!(server.info("cmdstat_ping").await, None);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn flushed_scripts_do_no_harm() {
+    let server = RedisServer::start().await;
+    let client = Client::new(&server.url());
+    let op = client.claim("key");
+    for action in [Action::Queue, Action::Renew] {
+        server.run(&["SCRIPT", "FLUSH"]).await;
+        assert!(is_granted(&client.send(action, &op).await));
+    }
+    server.run(&["SCRIPT", "FLUSH"]).await;
+    assert_eq!(client.store.inspect("key").await.unwrap().holders.len(), 1);
+    server.run(&["SCRIPT", "FLUSH"]).await;
+    assert_eq!(client.send(Action::Withdraw, &op).await.unwrap(), Reply::Absent);
+    assert!(!server.query::<bool>(&["EXISTS", "key"]).await);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_connection_that_was_given_up_on_is_not_used_again() {
+    let server = RedisServer::start().await;
+    let (proxy, url) = server.proxied();
+    let client = Client::new(&url);
+    let (op, _) = client.take("key").await;
+
+    proxy.inject_open(Fault::Drop(Direction::Both));
+    timeout(Duration::from_millis(100), client.send(Action::Renew, &op)).await.unwrap_err();
+    let renewal = timeout(Duration::from_secs(20), client.send(Action::Renew, &op));
+    assert!(is_granted(&renewal.await.expect("a new connection is opened")));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_users_pool_survives_slow_replies_and_cut_connections_and_can_wake() {
+    let server = RedisServer::start().await;
+    let (proxy, url) = server.proxied();
+    let manager = RedisConnectionManager::new(&*url).unwrap();
+    let pool = Pool::builder().max_size(1).build(manager).await.unwrap();
+    let subscriber = redis::Client::open(url).unwrap();
+    let client = Client::on(RedisStore::from_pool(pool).subscribe_with(subscriber));
+    let (op, _) = client.take("key").await;
+
+    proxy.inject(Fault::Delay(Direction::Replies, Duration::from_millis(700)));
+    assert!(is_granted(&client.send(Action::Renew, &op).await));
+    proxy.heal();
+    proxy.cut();
+    eventually("it renews", async || is_granted(&client.send(Action::Renew, &op).await)).await;
+    assert!(matches!(client.wake_up(&mut client.listen(), "other").await, Signal::Granted { .. }));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_silent_subscription_promises_nothing_until_it_is_replaced() {
+    let server = RedisServer::start().await;
+    let (proxy, url) = server.proxied();
+    let client = Client::new(&url);
+    let mut signals = client.listen();
+    client.take("held").await;
+    let waiter = client.wait_for("held").await;
+    signals.drain();
+
+    assert_eq!(proxy.inject_matching("SUBSCRIBE", Fault::Drop(Direction::Both)), 1);
+    assert_eq!(signals.next().await, Signal::CheckAll);
+    let reply = client.send(Action::Queue, &waiter).await;
+    assert!(matches!(reply, Ok(Reply::Waiting { will_wake: false, .. })), "{reply:?}");
+
+    proxy.heal();
+    assert_eq!(signals.next().await, Signal::CheckAll);
+    client.wake_up(&mut signals, "other").await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_forced_release_tells_the_holder() {
+    let server = RedisServer::start().await;
+    let client = Client::new(&server.url());
+    let mut signals = client.listen();
+    client.wake_up(&mut signals, "subscribed").await;
+    let (op, _) = client.take("key").await;
+
+    assert_eq!(Client::new(&server.url()).store.force_release("key").await.unwrap(), 1);
+    while signals.next().await != Signal::Check(op.claim) {}
+    assert_eq!(client.send(Action::Renew, &op).await.unwrap(), Reply::Absent);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn with_memory_full_a_holder_still_renews_and_releases() {
+    let server = RedisServer::start().await;
+    let client = Client::new(&server.url());
+    let (op, _) = client.take("held").await;
+    server.run(&["CONFIG", "SET", "maxmemory", "1"]).await;
+
+    assert_names(client.send(Action::Try, &client.claim("free")).await.unwrap_err(), "maxmemory");
+    assert_names(client.store.check().await.unwrap_err(), "maxmemory");
+    assert!(is_granted(&client.send(Action::Renew, &op).await));
+    client.send(Action::Withdraw, &op).await.unwrap();
+    assert!(!server.query::<bool>(&["EXISTS", "held"]).await);
+}

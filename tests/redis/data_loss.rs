@@ -1,0 +1,111 @@
+//! A server that has lost leases grants nothing while they may still run.
+
+use std::time::{Duration, Instant};
+
+use tower_lock::store::{Action, Reply, Signal, Store};
+
+use crate::{
+    client::{Client, assert_names, is_granted},
+    support::{process::eventually, redis::RedisServer},
+};
+
+async fn assert_closed(client: &Client) {
+    let error = client.send(Action::Queue, &client.claim("any")).await.unwrap_err();
+    assert!(error.is_transient());
+    assert_names(error, "lost its data");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn nothing_is_granted_until_the_lost_leases_have_run_out() {
+    let server = RedisServer::start().await;
+    let client = Client { lease: Duration::from_secs(3), ..Client::new(&server.url()) };
+    let asked = Instant::now();
+    let (_, before) = client.take("key").await;
+    server.restart().await;
+
+    let (_, after) = client.take("key").await;
+    assert!(asked.elapsed() >= client.lease);
+    assert!(after > before);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn an_instance_that_only_waited_notices_and_protects_new_instances() {
+    let server = RedisServer::start().await;
+    Client::new(&server.url()).take("key").await;
+    let waiter = Client::new(&server.url());
+    waiter.send(Action::Queue, &waiter.claim("key")).await.unwrap();
+    server.run(&["FLUSHALL"]).await;
+
+    assert_closed(&waiter).await;
+    assert_closed(&Client::new(&server.url())).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_counter_that_a_new_instance_began_does_not_hide_the_loss() {
+    let server = RedisServer::start().await;
+    let old = Client::new(&server.url());
+    old.take("key").await;
+    server.run(&["FLUSHALL"]).await;
+    Client::new(&server.url()).take("other").await;
+
+    assert_closed(&old).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn after_a_return_to_an_old_copy_its_holders_go_on() {
+    let server = RedisServer::start().await;
+    let client = Client::new(&server.url());
+    let (saved, _) = client.take("saved").await;
+    server.run(&["SAVE"]).await;
+    let (unsaved, _) = client.take("unsaved").await;
+    server.restart().await;
+
+    eventually("it renews", async || is_granted(&client.send(Action::Renew, &saved).await)).await;
+    assert_eq!(client.send(Action::Renew, &unsaved).await.unwrap(), Reply::Absent);
+    assert_closed(&client).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_restart_that_loses_nothing_closes_nothing() {
+    let server = RedisServer::start().await;
+    let client = Client::new(&server.url());
+    client.take("key").await;
+    server.run(&["SAVE"]).await;
+    server.restart().await;
+
+    client.take("other").await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_release_grants_nothing_while_the_server_is_closed() {
+    let server = RedisServer::start().await;
+    let client = Client::new(&server.url());
+    let mut signals = client.listen();
+    let (holder, _) = client.take("key").await;
+    let waiter = client.wait_for("key").await;
+    server.run(&["DEL", "tower-lock:_grants"]).await;
+
+    client.send(Action::Withdraw, &holder).await.unwrap();
+    assert!(!is_granted(&client.send(Action::Renew, &waiter).await));
+    assert_eq!(client.store.inspect("key").await.unwrap().holders, []);
+    assert!(signals.drain().iter().all(|signal| *signal == Signal::CheckAll));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn an_idle_holder_is_told_to_check_at_once() {
+    let server = RedisServer::start().await;
+    let client = Client::new(&server.url());
+    let mut signals = client.listen();
+    assert_eq!(signals.next().await, Signal::CheckAll);
+    client.take("key").await;
+    server.run(&["FLUSHALL"]).await;
+
+    assert_eq!(signals.next().await, Signal::CheckAll);
+}

@@ -173,7 +173,7 @@ async fn sigterm_exits_with_success_and_removes_the_temporary_books() {
     let (temporary, port) = (temp_dir(), free_port());
     let mut command = shop_command();
     command.args(["--listen", &format!("127.0.0.1:{port}")]).env("TMPDIR", temporary.path());
-    let mut shop = Process::spawn(command.stdout(Stdio::null()));
+    let mut shop = Process::spawn(command.stdout(Stdio::null()).stderr(Stdio::null()));
     eventually("the shop listens", async || is_listening(port)).await;
     assert_eq!(temporary.path().read_dir().unwrap().count(), 1);
 

@@ -8,7 +8,7 @@ use crate::support::{redis::RedisServer, sale::Shops};
 #[tokio::test]
 #[ignore = "needs chromium and chromedriver"]
 async fn a_visitor_on_a_narrow_screen_buys_and_rushes_by_keyboard() {
-    let shops = Shops::start(1, &[]).await;
+    let shops = Shops::start(1, &["--wait", "50s"]).await;
     let browser = Browser::open(&shops.url(0), 360).await;
     browser.shows("[data-id='1'] .stock", "10").await;
 

@@ -9,8 +9,8 @@ use crate::support::sale::{STOCK, Shops, send, shop_command};
 use crate::{metric, stamped_fence, stock_is_read};
 
 #[tokio::test]
-async fn the_default_shop_sells_exactly_its_stock_and_counts_its_locks() {
-    let shops = Shops::start(1, &[]).await;
+async fn one_shop_sells_exactly_its_stock_and_counts_its_locks() {
+    let shops = Shops::start(1, &["--wait", "50s"]).await;
     let answers = shops.sale(7).await;
     assert_eq!(answers.iter().filter(|answer| answer.status == 201).count(), STOCK);
     assert_eq!(shops.tally(0, 7).await, (0, STOCK as i64));

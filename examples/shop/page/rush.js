@@ -22,8 +22,9 @@ function showBooks(side, { stock, books, visits, faults }, scale) {
   const verdict = over ? `Oversold by ${over}` : `The books are ${faults.length ? "wrong" : "right"}`;
   say(find(".verdict", side), verdict, faults.length ? "bad" : "good");
   say(find(".sold", side), String(books.sold), faults.length ? "bad" : "good");
-  say(find(".of", side), `sold of ${stock} in stock`);
-  find(".within", side).style.width = `${(100 * (books.sold - over)) / scale}%`;
+  say(find(".of", side), `sold from a stock of ${stock}`);
+  find(".capacity", side).style.width = `${(100 * stock) / scale}%`;
+  find(".within", side).style.width = `${(100 * (books.sold - over)) / stock}%`;
   find(".beyond", side).style.width = `${(100 * over) / scale}%`;
 
   const others = { sold_out: "heard “sold out”", refused: "were refused", unknown: "got no answer" };
@@ -42,7 +43,7 @@ function showService(side, { instances, stock, visits }) {
   const entry = (className, text) => element("span", {}, element("i", { className }), text);
   const legend = instances.map((name, index) =>
     entry(`instance-${index}`, `${name} ${orders.filter((o) => o.instance === index).length}`));
-  if (orders.length > stock) legend.push(entry("oversold", "no item"));
+  if (orders.length > stock) legend.push(entry("oversold", "oversold"));
   find(".legend", side).replaceChildren(...legend);
   find("tbody", side).replaceChildren(...visits.map((visit) =>
     row(visit.buyer, instances[visit.instance], ANSWERS[visit.outcome], ms(visit.waited_ms))));

@@ -57,7 +57,9 @@ async fn an_operation_whose_reply_was_lost_is_repeated_at_no_harm<B: Backend>() 
     lose_reply(&a, &proxy, &withdrawal, async || b.claims("permits").await == (0, 0)).await;
     a.send(&withdrawal).await;
 
-    let (writer, _) = a.take("key").await;
+    let writer = a.queue("key");
+    lose_reply(&a, &proxy, &writer, async || b.claims("key").await == (1, 0)).await;
+    assert!(grant_in(a.send(&writer).await).is_some(), "the claim waits behind its first try");
     let reader = Op::new(Action::Renew, "key", writer.claim, Mode::Shared, writer.lease);
     let trigger = proxy.inject_once(writer.claim.to_string(), Fault::CutAtReply);
     assert!(grant_in(a.send(&reader).await).is_some());

@@ -3,6 +3,7 @@
 mod owned;
 mod paths;
 mod session;
+mod writes;
 
 use std::{
     sync::{Arc, Once, Weak},

@@ -2,36 +2,36 @@
 //!
 //! Creating a sequential node is not safe to repeat. So a claim is marked as in doubt before its
 //! node is created or renamed, and if no reply clears the mark, the next round looks for the node
-//! first. The client sends a request when it is called, not when it is awaited, and a session's
-//! requests take effect in order.
+//! first. A session's requests take effect in order.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use futures_util::{
-    FutureExt,
-    future::{BoxFuture, ready},
-};
+use futures_util::{FutureExt, future::ready};
 use tokio::time::Instant;
-use zookeeper_client::{CreateMode, Error, SessionId};
+use zookeeper_client::SessionId;
 
 use super::{
     paths,
-    session::{Session, failed, or_absent},
+    session::{Session, or_absent},
+    writes::{self, Created, Planned},
 };
 use crate::store::{
     ClaimId, Mode, Op, StoreError,
-    consensus::{Change, Kept, Node, Round, Step, holders, withdrawal},
+    consensus::{Change, Kept, Round, Step, holders, withdrawal},
 };
 
 /// A round is run again when another instance removes a directory just as it is needed.
 const ATTEMPTS: usize = 8;
-/// A directory's sequence overflows at 2³¹. Refusing claims before that empties, and so resets, it.
-const LAST_PLACE: u64 = 2_000_000_000;
+/// How many rounds go without the transaction for uncontended keys after it met a contended one.
+const PAUSE_AFTER_CONTENTION: u32 = 16;
+/// Keeps that transaction far below the server's limit of 1 MB.
+const LONGEST_BUNDLED_PATH: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Owned {
     session: Option<SessionId>,
     claims: HashMap<(String, ClaimId), Claim>,
+    paused_rounds: u32,
 }
 
 struct Claim {
@@ -41,21 +41,8 @@ struct Claim {
     ends: Instant,
 }
 
-#[derive(Clone, Copy)]
-struct Created {
-    node: Node,
-    zxid: i64,
-}
-
-/// A step, with the paths that its requests borrow.
-struct Planned<'a> {
-    step: Step<'a>,
-    directory: String,
-    stem: String,
-}
-
-/// A write on its way, which tells what node the claim has afterwards.
-type Write<'a> = BoxFuture<'a, Result<Option<Created>, StoreError>>;
+/// The steps that one transaction has dealt with, by index, and the node that each has now.
+type Settled = HashMap<usize, Option<Created>>;
 
 impl Owned {
     pub fn is_empty(&self) -> bool {
@@ -84,9 +71,11 @@ impl Owned {
             Planned { step, stem: paths::stem(&directory, op.claim, op.mode), directory }
         };
         let plan: Vec<_> = steps.iter().map(plan).collect();
+        let sent = Instant::now();
+        let settled = self.settle_uncontended(session, &plan).await?;
         for _ in 0..ATTEMPTS {
-            let found = self.find(session, &plan).await?;
-            let round = self.attempt(session, &plan, found).await?;
+            let found = self.find(session, &plan, &settled).await?;
+            let round = self.attempt(session, &plan, found, &settled, sent).await?;
             let placed =
                 |(step, kept): (&Step, &Option<_>)| step.change != Change::Place || kept.is_some();
             if steps.iter().zip(&round.kept).all(placed) {
@@ -96,16 +85,59 @@ impl Owned {
         Err(StoreError::transient("ZooKeeper kept losing a key's directory"))
     }
 
+    /// Takes and frees, in one transaction, the keys that nobody else seems to want. That is far
+    /// cheaper than two requests for each, but all or nothing.
+    async fn settle_uncontended(
+        &mut self,
+        session: &Session,
+        plan: &[Planned<'_>],
+    ) -> Result<Settled, StoreError> {
+        if self.paused_rounds > 0 {
+            self.paused_rounds -= 1;
+            return Ok(Settled::new());
+        }
+        let mut steps_on = HashMap::<_, usize>::new();
+        plan.iter().for_each(|planned| *steps_on.entry(&planned.directory).or_default() += 1);
+        let (indices, bundle): (Vec<_>, Vec<_>) = (plan.iter().enumerate())
+            .filter(|(_, it)| steps_on[&it.directory] == 1 && it.stem.len() <= LONGEST_BUNDLED_PATH)
+            .filter_map(|(index, planned)| {
+                match (planned.step.change, self.claims.get(&key(planned.step.op))) {
+                    (Change::Place, None) => Some((index, (planned, None))),
+                    (Change::Remove, Some(&Claim { created: Some(it), .. }))
+                        if it.node.place == 0 =>
+                    {
+                        Some((index, (planned, Some(it))))
+                    }
+                    _ => None,
+                }
+            })
+            .unzip();
+        let placing = || bundle.iter().filter(|(_, old)| old.is_none()).map(|(it, _)| &it.step);
+
+        placing().for_each(|step| self.doubt(step));
+        let Some(nodes) = writes::bundle(session, &bundle).await? else {
+            placing().for_each(|step| drop(self.claims.remove(&key(step.op))));
+            self.paused_rounds = PAUSE_AFTER_CONTENTION;
+            return Ok(Settled::new());
+        };
+        Ok(indices.into_iter().zip(nodes).collect())
+    }
+
     /// The node of each step's claim, looked up where it is in doubt.
     async fn find(
         &self,
         session: &Session,
         plan: &[Planned<'_>],
+        settled: &Settled,
     ) -> Result<Vec<Option<Created>>, StoreError> {
         let mut quorum = None;
         let mut lookups = Vec::new();
         let mut found = Vec::with_capacity(plan.len());
         for (index, planned) in plan.iter().enumerate() {
+            if let Some(&created) = settled.get(&index) {
+                found.push(created);
+                continue;
+            }
             let claim = self.claims.get(&key(planned.step.op));
             found.push(claim.and_then(|claim| claim.created));
             if claim.map_or(planned.step.change == Change::Remove, |claim| claim.created.is_none())
@@ -145,30 +177,38 @@ impl Owned {
         session: &Session,
         plan: &[Planned<'_>],
         found: Vec<Option<Created>>,
+        settled: &Settled,
+        sent: Instant,
     ) -> Result<Round, StoreError> {
-        let sent = Instant::now();
-        let staying = || plan.iter().filter(|planned| planned.step.change != Change::Remove);
-        let needed: BTreeSet<_> = staying().map(|it| (it.step.op.name(), &it.directory)).collect();
+        let needed: BTreeSet<_> = (plan.iter().enumerate())
+            .filter(|(index, it)| it.step.change != Change::Remove && !settled.contains_key(index))
+            .map(|(_, it)| (it.step.op.name(), &it.directory))
+            .collect();
 
+        let mut lines = HashMap::new();
         let mut existing = HashSet::new();
-        let mut writes = Vec::with_capacity(plan.len());
+        let mut sent_writes = Vec::with_capacity(plan.len());
         let mut creates_a_node = false;
-        for (planned, found) in plan.iter().zip(found) {
+        for (index, (planned, found)) in plan.iter().zip(found).enumerate() {
             let Planned { step, directory, .. } = planned;
-            writes.push(match (step.change, found) {
+            sent_writes.push(match (step.change, found) {
+                _ if settled.contains_key(&index) => {
+                    lines.extend(found.map(|it| (step.op.name().to_owned(), vec![it.node])));
+                    ready(Ok(found)).boxed()
+                }
                 (Change::Remove, found) => {
                     let keep_directory = needed.contains(&(step.op.name(), directory));
                     existing.extend(found.map(|_| directory));
-                    remove(session, directory, found, keep_directory)
+                    writes::remove(session, directory, found, keep_directory)
                 }
                 (Change::Place, None) => {
                     self.doubt(step);
                     creates_a_node = true;
-                    create(session, planned, existing.insert(directory))
+                    writes::create(session, planned, existing.insert(directory))
                 }
                 (Change::Share(_), Some(found)) if found.node.mode == Mode::Exclusive => {
                     self.doubt(step);
-                    share(session, directory, found)?
+                    writes::share(session, directory, found)?
                 }
                 (_, found) => ready(Ok(found)).boxed(),
             });
@@ -178,13 +218,12 @@ impl Owned {
             needed.iter().map(|(name, directory)| (name, session.line(directory))).collect();
 
         let mut nodes = Vec::with_capacity(plan.len());
-        for write in writes {
+        for write in sent_writes {
             nodes.push(write.await?);
         }
         if let Some(quorum) = quorum {
             quorum.await?;
         }
-        let mut lines = HashMap::new();
         for (&name, line) in reads {
             lines.insert(name.to_owned(), line.await?);
         }
@@ -223,58 +262,4 @@ impl Owned {
 
 fn key(op: &Op) -> (String, ClaimId) {
     (op.name().to_owned(), op.claim)
-}
-
-fn create<'a>(session: &'a Session, planned: &'a Planned, with_directory: bool) -> Write<'a> {
-    let Planned { step: Step { op, .. }, directory, stem } = planned;
-    let create = |path, mode| session.client.create(path, &[], &session.options(mode));
-    let directory_made = with_directory.then(|| create(directory, CreateMode::Container));
-    let created = create(stem, CreateMode::EphemeralSequential);
-    Box::pin(async move {
-        if let Some(directory_made) = directory_made {
-            match directory_made.await {
-                Ok(_) | Err(Error::NodeExists) => {}
-                Err(Error::NoNode) => session.restore_root().await?,
-                Err(error) => return Err(failed(error)),
-            }
-        }
-        let Some((stat, sequence)) = or_absent(created.await)? else { return Ok(None) };
-        let node = Node { claim: op.claim, mode: op.mode, place: sequence.into_i64() as u64 };
-        if node.place > LAST_PLACE {
-            remove(session, directory, Some(Created { node, zxid: stat.czxid }), false).await?;
-            return Err(StoreError::transient("a key's sequence in ZooKeeper is starting over"));
-        }
-        Ok(Some(Created { node, zxid: stat.czxid }))
-    })
-}
-
-/// The mode is part of a node's name, so this renames it in one transaction.
-fn share<'a>(session: &'a Session, directory: &str, old: Created) -> Result<Write<'a>, StoreError> {
-    let new = Created { node: Node { mode: Mode::Shared, ..old.node }, ..old };
-    let mut writer = session.client.new_multi_writer();
-    let options = session.options(CreateMode::Ephemeral);
-    writer.add_create(&paths::path(directory, new.node), &[], &options).map_err(failed)?;
-    writer.add_delete(&paths::path(directory, old.node), None).map_err(failed)?;
-    let renamed = writer.commit();
-    Ok(Box::pin(async move { Ok(or_absent(renamed.await.map_err(Error::from))?.map(|_| new)) }))
-}
-
-fn remove<'a>(
-    session: &'a Session,
-    directory: &str,
-    found: Option<Created>,
-    keep_directory: bool,
-) -> Write<'a> {
-    let node = found.map(|found| session.client.delete(&paths::path(directory, found.node), None));
-    // The server clears empty containers too, but only once a minute.
-    let directory = (!keep_directory).then(|| session.client.delete(directory, None));
-    Box::pin(async move {
-        for deletion in node.into_iter().chain(directory) {
-            match deletion.await {
-                Ok(()) | Err(Error::NoNode | Error::NotEmpty) => {}
-                Err(error) => return Err(failed(error)),
-            }
-        }
-        Ok(None)
-    })
 }

@@ -24,6 +24,7 @@ on_both! {
     names_that_look_alike_do_not_block_each_other,
     contended_keys_share_a_connection_and_leave_nothing_behind,
     a_holder_and_the_rise_of_grants_survive_a_restart,
+    a_store_outlives_the_runtime_that_it_connected_on,
 }
 
 /// Sends `op`, and cuts the connection in place of the reply once `done` says that it took effect.
@@ -225,4 +226,13 @@ async fn a_holder_and_the_rise_of_grants_survive_a_restart<B: Backend>() {
     instance.withdraw(&claim).await;
     server.restart().await;
     assert!(instance.take("key").await.1 > before);
+}
+
+async fn a_store_outlives_the_runtime_that_it_connected_on<B: Backend>() {
+    let server = B::start().await;
+    let url = server.url();
+    let elsewhere = std::thread::spawn(move || {
+        tokio::runtime::Runtime::new().unwrap().block_on(Instance::start::<B>(&url))
+    });
+    elsewhere.join().unwrap().take("key").await;
 }

@@ -6,13 +6,13 @@ mod session;
 mod writes;
 
 use std::{
-    sync::{Arc, Once, Weak},
+    sync::{Arc, Weak},
     time::Duration,
 };
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::{sync, time::sleep};
+use tokio::{sync, task::JoinHandle, time::sleep};
 use zookeeper_client::{AddWatchMode, EventType};
 
 use self::{
@@ -61,7 +61,7 @@ impl ZooKeeperStore {
             timeout: Mutex::new(DEFAULT_TIMEOUT),
             owned: sync::Mutex::default(),
             this: this.clone(),
-            reaper: Once::new(),
+            reaper: Mutex::default(),
         }))))
     }
 }
@@ -76,17 +76,24 @@ struct ZooKeeper {
     /// Held for a whole round, so that no two rounds create a node for one claim.
     owned: sync::Mutex<Owned>,
     this: Weak<Self>,
-    reaper: Once,
+    reaper: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl ZooKeeper {
     /// The session. If it is known to be `unused`, one with an outdated timeout is replaced.
     async fn session(&self, unused: bool) -> Result<Arc<Session>, StoreError> {
         let timeout = *self.timeout.lock();
-        let usable = |session: &Session| {
-            !session.client.state().is_terminated() && (!unused || session.asked_for == timeout)
-        };
+        let usable =
+            |session: &Session| session.is_open() && (!unused || session.asked_for == timeout);
         self.link.get(usable, || Session::open(self.cluster.clone(), timeout)).await
+    }
+
+    /// Starts it on first use, and again if it ended with its runtime.
+    fn start_reaper(&self) {
+        let mut reaper = self.reaper.lock();
+        if reaper.as_ref().is_none_or(JoinHandle::is_finished) {
+            *reaper = Some(tokio::spawn(keep_reaping(self.this.clone())));
+        }
     }
 
     /// Removes the claims whose lease is over, which the session would keep for ever.
@@ -115,7 +122,7 @@ impl Nodes for ZooKeeper {
     const MAX_STEPS: usize = 128;
 
     async fn run(&self, steps: &[Step<'_>]) -> Result<Round, StoreError> {
-        self.reaper.call_once(|| drop(tokio::spawn(keep_reaping(self.this.clone()))));
+        self.start_reaper();
         let mut owned = self.owned.lock().await;
         let session = self.session(owned.is_empty()).await?;
         owned.run(&session, steps).await

@@ -2,7 +2,7 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
 
@@ -10,6 +10,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::{
     net::TcpStream,
+    task::JoinHandle,
     time::{Instant, sleep_until},
 };
 use zookeeper_client::{Acls, Client, CreateMode, CreateOptions, Error, TlsOptions};
@@ -39,6 +40,7 @@ pub(super) struct Session {
     opened: Instant,
     /// When the latest heartbeats were sent and answered, newest first.
     beats: Mutex<VecDeque<(Instant, Instant)>>,
+    heart: OnceLock<JoinHandle<()>>,
 }
 
 impl Session {
@@ -47,11 +49,17 @@ impl Session {
         let client = connect(&cluster, timeout).await?;
         let acls = if cluster.login.is_some() { Acls::creator_all() } else { Acls::anyone_all() };
         let floor = prepare(&client, &cluster, acls).await.map_err(failed)?;
-        let (root, beats) = (cluster.root, Mutex::default());
+        let (root, beats, heart) = (cluster.root, Mutex::default(), OnceLock::new());
         let session =
-            Arc::new(Self { client, asked_for: timeout, floor, root, acls, opened, beats });
-        tokio::spawn(keep_beating(Arc::downgrade(&session)));
+            Arc::new(Self { client, asked_for: timeout, floor, root, acls, opened, beats, heart });
+        session.heart.get_or_init(|| tokio::spawn(keep_beating(Arc::downgrade(&session))));
         Ok(session)
+    }
+
+    /// The client does not notice when its runtime ends, but the heartbeat ends with it.
+    pub fn is_open(&self) -> bool {
+        !self.client.state().is_terminated()
+            && !self.heart.get().is_some_and(JoinHandle::is_finished)
     }
 
     pub fn directory(&self, name: &str) -> String {
@@ -110,7 +118,7 @@ impl Session {
 }
 
 async fn keep_beating(session: Weak<Session>) {
-    while let Some(session) = session.upgrade().filter(|it| !it.client.state().is_terminated()) {
+    while let Some(session) = session.upgrade().filter(|session| session.is_open()) {
         let sent = Instant::now();
         if session.client.check_stat(&session.root).await.is_ok() {
             let mut beats = session.beats.lock();

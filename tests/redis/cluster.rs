@@ -94,26 +94,15 @@ async fn a_holder_and_a_waiter_move_with_their_slot() {
     let neighbour = Client::new(&cluster.url());
     let (beside, _) = neighbour.take("{lock:key}beside").await;
 
-    let slot = &slot_of(&cluster, "lock:key").await.to_string();
     let shard = shard_of(&cluster, "lock:key").await;
     let (from, to) = (&cluster.nodes[shard], &cluster.nodes[(shard + 1) % Cluster::SHARDS]);
-    let from_id: String = from.query(&["CLUSTER", "MYID"]).await;
-    let to_id: String = to.query(&["CLUSTER", "MYID"]).await;
-    to.run(&["CLUSTER", "SETSLOT", slot, "IMPORTING", &from_id]).await;
-    from.run(&["CLUSTER", "SETSLOT", slot, "MIGRATING", &to_id]).await;
-    while let [key] = &from.query::<Vec<String>>(&["CLUSTER", "GETKEYSINSLOT", slot, "1"]).await[..]
-    {
-        from.run(&["MIGRATE", "127.0.0.1", &to.port().to_string(), key, "0", "20000"]).await;
-        match neighbour.send(Action::Renew, &beside).await {
-            Err(error) => assert!(error.is_transient(), "{error}"),
-            reply => assert!(is_granted(&reply), "{reply:?}"),
-        }
-    }
-    assert!(calls_of(to, "asking").await > 0);
-    for node in [to, from] {
-        node.run(&["CLUSTER", "SETSLOT", slot, "NODE", &to_id]).await;
-    }
+    let renew = async || match neighbour.send(Action::Renew, &beside).await {
+        Err(error) => assert!(error.is_transient(), "{error}"),
+        reply => assert!(is_granted(&reply), "{reply:?}"),
+    };
+    cluster.move_slot("lock:key", from, to, renew).await;
 
+    assert!(calls_of(to, "asking").await > 0);
     assert!(is_granted(&neighbour.send(Action::Renew, &beside).await));
     assert!(to.query::<bool>(&["EXISTS", "lock:key"]).await);
     hands_over(holder, waiter).await;

@@ -11,10 +11,11 @@ use tower_lock::{
 use crate::{
     client::{Client, assert_names, hands_over, is_granted, patient_locker, waiter},
     support::{
-        process::eventually,
+        process::{eventually, free_port},
         proxy::Proxy,
         redis::RedisServer,
         redis_topologies::{Certificates, Replicated, Setup},
+        role,
     },
 };
 
@@ -70,7 +71,7 @@ fn urls_as_people_write_them_are_read_without_a_runtime() {
 
 #[tokio::test]
 async fn an_unreachable_server_is_named_in_every_topology() {
-    let closed = Proxy::start(crate::support::process::free_port());
+    let closed = Proxy::start(free_port());
     closed.refuse();
     let address = closed.address();
     for (scheme, path) in [("redis", ""), ("redis+sentinel", "locks"), ("redis+cluster", "")] {
@@ -120,7 +121,11 @@ async fn the_wrong_kind_of_server_is_named() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn a_certificate_from_another_authority_is_refused() {
+async fn a_certificate_from_another_authority_is_refused_with_no_crypto_provider_installed() {
+    // Other tests install a provider for the whole process.
+    if role::assigned::<()>().is_none() {
+        return assert!(role::command(&[], &()).status().unwrap().success());
+    }
     let setup = Setup::secured();
     let node = setup.node("").await;
     let stranger = Certificates::new();

@@ -175,18 +175,18 @@ impl Node {
         self.says(&["INFO", "replication"], "role:master").await
     }
 
-    /// Waits until this many replicas acknowledge what is written here.
-    pub async fn replicated_to(&self, replicas: usize) {
-        eventually("the replicas are in step", async || {
-            let Ok(mut connection) = self.connection().await else { return false };
-            let mut pipe = redis::pipe();
-            pipe.cmd("INFO").arg("replication").cmd("WAIT").arg(replicas).arg(100);
-            let reply = pipe.query_async::<(String, usize)>(&mut connection).await;
-            reply.is_ok_and(|(info, acks)| {
-                acks >= replicas && info.matches("state=online").count() >= replicas
-            })
+    /// Whether this many replicas are online and acknowledge.
+    pub async fn has_replicas(&self, replicas: usize) -> bool {
+        let Ok(mut connection) = self.connection().await else { return false };
+        let mut pipe = redis::pipe();
+        pipe.cmd("INFO").arg("replication").cmd("WAIT").arg(replicas).arg(100);
+        pipe.query_async::<(String, usize)>(&mut connection).await.is_ok_and(|(info, acks)| {
+            acks >= replicas && info.matches("state=online").count() >= replicas
         })
-        .await;
+    }
+
+    pub async fn replicated_to(&self, replicas: usize) {
+        eventually("the replicas are in step", async || self.has_replicas(replicas).await).await;
     }
 }
 
@@ -251,6 +251,15 @@ impl Sentinel {
         }
         panic!("no sentinel answers");
     }
+
+    /// Waits until the last failover is over, and returns the primary.
+    pub async fn settled(&self) -> &Node {
+        eventually("both replicas follow the primary", async || {
+            self.primary().await.has_replicas(2).await
+        })
+        .await;
+        self.primary().await
+    }
 }
 
 /// Three shards. The first three nodes start as their primaries, and node `n` is in shard `n % 3`.
@@ -307,6 +316,48 @@ impl Cluster {
     pub fn url(&self) -> String {
         let seeds: Vec<_> = self.nodes[..Self::SHARDS].iter().map(|node| node.address()).collect();
         self.nodes[0].setup.url("+cluster", &seeds, "")
+    }
+
+    /// Waits until the last failover is over, and returns a shard's primary and its one replica.
+    pub async fn settled(&self, shard: usize) -> [&Node; 2] {
+        let mut pair = [&self.nodes[shard], &self.nodes[shard + Self::SHARDS]];
+        eventually("the shard has a primary and a replica", async || {
+            pair.reverse();
+            pair[0].has_replicas(1).await
+        })
+        .await;
+        for node in &self.nodes {
+            eventually("every node has heard of it", async || {
+                let view: String = node.try_query(&["CLUSTER", "NODES"]).await.unwrap_or_default();
+                !view.contains("fail") && view.matches("slave").count() == Self::SHARDS
+            })
+            .await;
+        }
+        pair
+    }
+
+    /// Moves the slot of `key`, one key at a time with `meanwhile` after each.
+    pub async fn move_slot(&self, key: &str, from: &Node, to: &Node, meanwhile: impl AsyncFn()) {
+        let slot = &from.query::<usize>(&["CLUSTER", "KEYSLOT", key]).await.to_string();
+        let from_id: String = from.query(&["CLUSTER", "MYID"]).await;
+        let to_id: String = to.query(&["CLUSTER", "MYID"]).await;
+        to.run(&["CLUSTER", "SETSLOT", slot, "IMPORTING", &from_id]).await;
+        from.run(&["CLUSTER", "SETSLOT", slot, "MIGRATING", &to_id]).await;
+        let next = ["CLUSTER", "GETKEYSINSLOT", slot, "1"];
+        while let Some(key) = from.query::<Vec<String>>(&next).await.pop() {
+            from.run(&["MIGRATE", "127.0.0.1", &to.port().to_string(), &key, "0", "20000"]).await;
+            meanwhile().await;
+        }
+        for node in [to, from] {
+            node.run(&["CLUSTER", "SETSLOT", slot, "NODE", &to_id]).await;
+        }
+        for node in &self.nodes {
+            eventually("every node has heard of it", async || {
+                let moved = node.try_query::<bool>(&["EXISTS", key]).await.err();
+                moved.is_none_or(|moved| moved.to_string().ends_with(&to.address()))
+            })
+            .await;
+        }
     }
 
     /// The shard that a slot starts in.

@@ -16,6 +16,7 @@ const LASTING: &[&str] = &[
     "unknown command",
     "DB index is out of range",
     "cluster support disabled",
+    "not allowed in cluster mode",
     "invalid peer certificate",
 ];
 

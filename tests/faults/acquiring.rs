@@ -15,10 +15,15 @@ use crate::{
     },
 };
 
+/// A scene whose locker still reads a reply however late it comes.
+async fn patient_scene(lease: Duration) -> Scene {
+    Scene::with(&[], async |url| settings(lease).store_timeout(PATIENCE).connect(url).await).await
+}
+
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_request_dropped_at_any_point_leaves_the_key_free() {
-    let scene = Scene::new(LONG).await;
+    let scene = patient_scene(LONG).await;
     let polled_once = || {
         let mut locking = scene.locker.lock(KEY).into_future();
         assert!((&mut locking).now_or_never().is_none());
@@ -123,8 +128,7 @@ async fn on_a_pool_of_one_a_late_reply_does_not_grant_another_key() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_grant_that_arrives_after_its_lease_does_not_enter() {
-    let connect = async |url: &str| settings(SHORT).store_timeout(PATIENCE).connect(url).await;
-    let scene = Scene::with(&[], connect).await;
+    let scene = patient_scene(SHORT).await;
     scene.hold_next(Direction::Replies);
     let late = start(scene.locker.lock(KEY));
     scene.sees(1, 0).await;

@@ -8,18 +8,25 @@ use crate::{
     scene::{KEY, LONG, NAME, SHORT, Scene, assert_lost, settings},
     support::{
         process::eventually,
-        proxy::{Direction, Fault},
+        proxy::{Direction, Fault, Trigger},
     },
 };
 
+/// Resets the next requests about the key: more of them than the store repeats on its own.
+fn reset_several_times(scene: &Scene) -> Trigger {
+    scene.proxy.inject_once(NAME, Fault::Cut);
+    scene.proxy.inject_once(NAME, Fault::Cut);
+    scene.proxy.inject_once(NAME, Fault::Cut)
+}
+
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn a_release_that_meets_a_reset_still_frees_the_key() {
+async fn a_release_that_meets_resets_still_frees_the_key() {
     let scene = Scene::new(LONG).await;
     let guard = scene.enter(scene.locker.lock(KEY)).await;
-    let reset = scene.proxy.inject_once(NAME, Fault::Cut);
+    let last_reset = reset_several_times(&scene);
     drop(guard);
-    reset.fired().await;
+    last_reset.fired().await;
     scene.sees(0, 0).await;
     scene.finish().await;
 }
@@ -77,10 +84,10 @@ async fn assert_a_script_was_rejected(scene: &Scene) {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn a_renewal_that_meets_a_reset_is_retried() {
+async fn a_renewal_that_meets_resets_is_retried() {
     let scene = roomy_scene(&[]).await;
     let guard = scene.enter(scene.locker.lock(KEY)).await;
-    scene.proxy.inject_once(NAME, Fault::Cut).fired().await;
+    reset_several_times(&scene).fired().await;
     assert_renewed(&scene, guard).await;
     scene.finish().await;
 }

@@ -7,6 +7,7 @@ pub mod etcd;
 pub mod process;
 pub mod proxy;
 pub mod redis;
+pub mod redis_topologies;
 pub mod role;
 pub mod sale;
 #[cfg(all(feature = "mysql", feature = "postgres"))]
@@ -14,4 +15,3 @@ pub mod sql;
 pub mod wire;
 #[cfg(feature = "zookeeper")]
 pub mod zookeeper;
-pub mod redis_topologies;

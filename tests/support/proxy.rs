@@ -155,6 +155,7 @@ impl Proxy {
     }
 
     /// Strikes the one connection that next sends `pattern`, just before that request passes.
+    /// Several calls with one pattern strike one request each.
     pub fn inject_once(&self, pattern: impl AsRef<[u8]>, fault: Fault) -> Trigger {
         let trigger = Trigger::default();
         let rule = Rule { pattern: pattern.as_ref().to_vec(), fault, once: Some(trigger.clone()) };
@@ -277,10 +278,12 @@ impl Link {
         if transcript.len() < TRANSCRIPT_LEN {
             transcript.extend_from_slice(request);
         }
+        let mut spent = Vec::new();
         state.rules.retain(|rule| {
-            if !contains(request, &rule.pattern) {
+            if !contains(request, &rule.pattern) || spent.contains(&rule.pattern) {
                 return true;
             }
+            spent.extend(rule.once.as_ref().map(|_| rule.pattern.clone()));
             self.strike(rule.fault);
             rule.once.as_ref().inspect(|trigger| trigger.0.store(true, SeqCst)).is_none()
         });

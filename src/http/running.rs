@@ -35,30 +35,10 @@ pub(super) struct Call {
     pub nested: bool,
 }
 
-/// A guard, and an alarm for its loss that costs nothing until something has to wait.
-pub(super) struct Watch {
-    pub guard: Guard,
-    lost: Option<BoxFuture<'static, ()>>,
-}
-
-impl Watch {
-    pub fn new(guard: Guard) -> Self {
-        Self { guard, lost: None }
-    }
-
-    pub fn poll_lost(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let lost = self.lost.get_or_insert_with(|| {
-            let hold = self.guard.hold();
-            Box::pin(async move { hold.lost().await })
-        });
-        lost.as_mut().poll(cx)
-    }
-}
-
 pub(super) struct Running<E> {
     // Fields drop in this order.
     handler: Handler<E>,
-    watch: Watch,
+    guard: Guard,
     config: Arc<Config>,
     call: Call,
     /// Where the handler finishes if the request is dropped, from whichever thread.
@@ -66,13 +46,13 @@ pub(super) struct Running<E> {
 }
 
 impl<E: 'static> Running<E> {
-    pub fn new(handler: Handler<E>, watch: Watch, config: Arc<Config>, call: Call) -> Self {
-        Self { handler, watch, config, call, runtime: None }
+    pub fn new(handler: Handler<E>, guard: Guard, config: Arc<Config>, call: Call) -> Self {
+        Self { handler, guard, config, call, runtime: None }
     }
 
     /// Gives `None` if the lock was lost before the handler returned.
     pub fn poll_handler(&mut self, cx: &mut Context<'_>) -> Poll<Option<Outcome<E>>> {
-        let hold: &Hold = &self.watch.guard;
+        let hold: &Hold = &self.guard;
         if !hold.is_held() {
             return Poll::Ready(None);
         }
@@ -82,7 +62,7 @@ impl<E: 'static> Running<E> {
         if self.runtime.is_none() {
             self.runtime = Handle::try_current().ok();
         }
-        ready!(self.watch.poll_lost(cx));
+        ready!(self.guard.poll_lost(cx));
         Poll::Ready(None)
     }
 
@@ -94,7 +74,7 @@ impl<E: 'static> Running<E> {
         cx: &mut Context<'_>,
     ) -> (Outcome<E>, Option<Guard>) {
         // Bound first, so that it is dropped last if anything below panics.
-        let guard = self.watch.guard;
+        let guard = self.guard;
         let (config, call) = (self.config, self.call);
         drop(self.handler);
         let lost = || (Ok(config.refuse(Error::Lost, call.grpc)), None);
@@ -128,7 +108,7 @@ impl<E: 'static> Running<E> {
         runtime.spawn(ABANDONED.scope((), async move {
             let finished = poll_fn(|cx| self.poll_handler(cx).map(drop));
             if tokio::time::timeout(lease, finished).await.is_err() {
-                let span = self.watch.guard.span();
+                let span = self.guard.span();
                 tracing::warn!(parent: span, "cancelled a handler a lease after its request ended");
             }
         }));

@@ -14,7 +14,7 @@ use super::{
     config::Config,
     future::State,
     refusal::is_grpc,
-    running::{Call, Handler, Running, Watch, is_abandoned},
+    running::{Call, Handler, Running, is_abandoned},
 };
 use crate::{Error, Hold};
 
@@ -75,30 +75,30 @@ where
                 }
                 locked => locked,
             });
-            let mut watch = match locked.await {
-                Ok(guard) => Watch::new(guard),
+            let mut guard = match locked.await {
+                Ok(guard) => guard,
                 Err(error) => return State::answer(Ok(config.refuse(error, grpc))),
             };
             let ready = poll_fn(|cx| match inner.poll_ready(cx) {
-                Poll::Pending => watch.poll_lost(cx).map(|()| Ok(())),
+                Poll::Pending => guard.poll_lost(cx).map(|()| Ok(())),
                 ready => ready,
             });
             match ready.await {
                 Ok(()) => {}
                 Err(error) if config.confirms_release() => {
-                    return State::confirm(watch.guard, Err(error));
+                    return State::confirm(guard, Err(error));
                 }
                 Err(error) => return State::answer(Err(error)),
             }
-            let hold = watch.guard.hold();
+            let hold = guard.hold();
             if !hold.is_held() {
                 return State::answer(Ok(config.refuse(Error::Lost, grpc)));
             }
             let nested = head.extensions.insert::<Hold>(hold).is_some();
             let call = Call { grpc, nested, head_only: head.method == Method::HEAD };
             let request = Request::from_parts(head, body);
-            let handler = watch.guard.span().in_scope(|| erase(inner.call(request)));
-            State::Running(Running::new(handler, watch, config, call))
+            let handler = guard.span().in_scope(|| erase(inner.call(request)));
+            State::Running(Running::new(handler, guard, config, call))
         }))
     }
 }

@@ -7,9 +7,9 @@ use std::{
     task::{Context, Poll},
 };
 
+use super::clock::Moment;
 use smallvec::SmallVec;
 use smol_str::SmolStr;
-use tokio::time::Instant;
 use tracing::{Span, field::Empty};
 
 use super::{
@@ -142,7 +142,7 @@ pub struct Locking {
 
 enum State {
     New,
-    Waiting { ticket: usize, since: Instant, meters: Meters, span: Span },
+    Waiting { ticket: usize, since: Moment, meters: Meters, span: Span },
     Done,
 }
 
@@ -197,7 +197,7 @@ impl Locking {
         Poll::Ready(self.finish(outcome, Some((meters, now))))
     }
 
-    fn end_wait(&mut self, outcome: Outcome, now: Instant) -> Option<Meters> {
+    fn end_wait(&mut self, outcome: Outcome, now: Moment) -> Option<Meters> {
         let State::Waiting { since, meters, span, .. } =
             std::mem::replace(&mut self.state, State::Done)
         else {
@@ -211,7 +211,7 @@ impl Locking {
     fn finish(
         &mut self,
         outcome: Result<Admissions, Error>,
-        timing: Option<(Meters, Instant)>,
+        timing: Option<(Meters, Moment)>,
     ) -> Result<Guard, Error> {
         let admissions = outcome.inspect_err(|_| self.leave_reentered())?;
         let Acquire { locker, wanted, options, owner } = &mut self.request;

@@ -19,7 +19,7 @@ use tokio::{
 
 use super::{
     Error, Settings,
-    options::FOREVER,
+    clock::{Clock, FOREVER, Moment},
     table::{Admissions, Receipt, Table},
     telemetry::Telemetry,
 };
@@ -28,6 +28,7 @@ use crate::store::{Capabilities, InstanceId, Listener, Op, Reply, Store, StoreEr
 pub(super) struct Engine {
     pub settings: Settings,
     pub instance: InstanceId,
+    pub clock: Clock,
     pub store: Box<dyn Store>,
     pub capabilities: Capabilities,
     pub telemetry: Telemetry,
@@ -48,7 +49,7 @@ enum Driver {
     /// Will look at the table again unasked.
     Awake,
     Asleep {
-        until: Instant,
+        until: Moment,
         /// Whether another batch may be sent before one is answered.
         has_room: bool,
     },
@@ -64,6 +65,7 @@ impl Engine {
         Self {
             settings,
             instance,
+            clock: Clock::start(),
             store,
             capabilities,
             telemetry: Telemetry::new(),
@@ -83,7 +85,7 @@ impl Engine {
         self: &Arc<Self>,
         ticket: impl FnOnce(&mut Table) -> usize,
         waker: &Waker,
-    ) -> (usize, Instant, Poll<Result<Admissions, Error>>) {
+    ) -> (usize, Moment, Poll<Result<Admissions, Error>>) {
         let (polled, stopped) = self.change_state(|state| {
             let ticket = ticket(&mut state.table);
             self.settle(&mut state.table);
@@ -132,7 +134,7 @@ impl Engine {
 
     fn change_state<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
-        state.table.set_now(Instant::now());
+        state.table.set_now(self.clock.now());
         let outcome = change(&mut state);
         self.settle(&mut state.table);
         let State { table, driver } = &mut *state;
@@ -176,10 +178,10 @@ impl Engine {
                 let batch: Batch = ops.take(self.capabilities.max_batch.max(1)).unzip();
                 batches.extend((!batch.0.is_empty()).then_some(batch));
             }
-            table.shrink_if_idle();
+            table.shrink();
             let until = table.next_timer().unwrap_or(table.now() + FOREVER);
             *driver = Driver::Asleep { until, has_room: batches.len() < room };
-            (!table.is_finished()).then_some(until)
+            (!table.is_finished()).then(|| self.clock.instant(until))
         })
     }
 

@@ -1,6 +1,11 @@
-use std::{fmt, ops::Deref};
+use std::{
+    fmt,
+    ops::Deref,
+    task::{Context, Poll, Waker},
+};
 
-use tokio::{sync::oneshot, time::Instant};
+use super::clock::Moment;
+use tokio::sync::oneshot;
 
 use super::{Error, Hold, seat::Seat, telemetry::Meters};
 use crate::store::StoreError;
@@ -13,17 +18,29 @@ use crate::store::StoreError;
 pub struct Guard {
     hold: Hold,
     /// Absent for a mere re-entry, which metrics do not count.
-    timing: Option<(Meters, Instant)>,
+    timing: Option<(Meters, Moment)>,
+    /// The task that is woken by a loss.
+    watcher: Option<Waker>,
 }
 
 impl Guard {
-    pub(super) fn new(hold: Hold, timing: Option<(Meters, Instant)>) -> Self {
-        Self { hold, timing }
+    pub(super) fn new(hold: Hold, timing: Option<(Meters, Moment)>) -> Self {
+        Self { hold, timing, watcher: None }
     }
 
     /// A view of this hold that can be sent elsewhere. It does not keep the lock.
     pub fn hold(&self) -> Hold {
         self.hold.clone()
+    }
+
+    /// [`Hold::lost`] for a future that is written by hand. It is far smaller, because it leaves
+    /// the wake-up to the locker's own task.
+    pub fn poll_lost(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if !self.watcher.as_ref().is_some_and(|watcher| watcher.will_wake(cx.waker())) {
+            self.seats().iter().for_each(|seat| seat.admission.validity.wake_on_loss(cx.waker()));
+            self.watcher = Some(cx.waker().clone());
+        }
+        if self.is_held() { Poll::Pending } else { Poll::Ready(()) }
     }
 
     /// Releases the lock, and waits until the store has confirmed that or the key has passed to
@@ -59,10 +76,12 @@ impl Guard {
     }
 
     fn leave(&mut self, confirm: impl FnMut() -> Option<oneshot::Sender<StoreError>>) {
-        let Some((locker, seats)) = self.hold.end() else { return };
-        let left_at = Seat::leave_all(seats, locker, confirm);
+        if !self.hold.end() {
+            return;
+        }
+        let left_at = Seat::leave_all(self.seats(), self.locker(), confirm);
         if let Some((meters, since)) = &self.timing {
-            meters.hold_ended(left_at.unwrap_or_else(Instant::now) - *since);
+            meters.hold_ended(left_at.unwrap_or_else(|| self.clock().now()) - *since);
         }
     }
 }

@@ -9,12 +9,13 @@ use std::{
 
 use futures_util::future::{select, select_all};
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::Instant};
+use tokio::sync::Notify;
 use tracing::Span;
 
 use super::{
     Acquire, Error, Key, Locker,
     acquire::Wanted,
+    clock::Clock,
     seat::{Seat, Seats},
     table::Admission,
 };
@@ -120,7 +121,7 @@ impl Hold {
 
     /// Whether every key is still protected, by the clock at this moment. Once false, it stays so.
     pub fn is_held(&self) -> bool {
-        let now = Instant::now();
+        let now = self.clock().now();
         !self.0.ended.load(Ordering::Acquire)
             && self.0.seats.iter().all(|seat| seat.admission.validity.holds_at(now))
     }
@@ -137,10 +138,11 @@ impl Hold {
         }
         match self.0.seats.as_slice() {
             [seat] => {
-                select(ended, pin!(seat.admission.validity.lost())).await;
+                select(ended, pin!(seat.admission.validity.lost(self.clock()))).await;
             }
             seats => {
-                let lost = seats.iter().map(|seat| Box::pin(seat.admission.validity.lost()));
+                let lost =
+                    seats.iter().map(|seat| Box::pin(seat.admission.validity.lost(self.clock())));
                 select(ended, select_all(lost)).await;
             }
         }
@@ -194,13 +196,13 @@ impl Hold {
         if !self.is_held() {
             return Err(Error::Lost);
         }
-        let (root, now) = (self.root(), Instant::now());
+        let root = self.root();
         let family = root.0.family.lock();
         let held =
             wanted.iter().filter_map(|(name, _)| root.0.find_in_family(&family, locker, name));
         let mut seats: Seats = held.collect();
         for seat in &seats {
-            if !seat.admission.validity.holds_at(now) {
+            if !seat.admission.validity.holds_at(locker.engine().clock.now()) {
                 return Err(Error::Lost);
             }
             if seat.mode() != Mode::Exclusive && seat.mode() != mode {
@@ -212,17 +214,26 @@ impl Hold {
         Ok(seats)
     }
 
-    /// Marks the hold as over, and returns what it had.
-    pub(super) fn end(&self) -> Option<(&Locker, &Seats)> {
-        let is_first = !self.0.ended.swap(true, Ordering::AcqRel);
-        is_first.then(|| {
+    /// Marks the hold as over, and returns whether it was not yet.
+    pub(super) fn end(&self) -> bool {
+        let was_over = self.0.ended.swap(true, Ordering::AcqRel);
+        // With no other handle, nobody can be waiting, or begin to.
+        if Arc::strong_count(&self.0) > 1 {
             self.0.on_end.notify_waiters();
-            (&self.0.locker, &self.0.seats)
-        })
+        }
+        !was_over
     }
 
     pub(super) fn locker(&self) -> &Locker {
         &self.0.locker
+    }
+
+    pub(super) fn seats(&self) -> &Seats {
+        &self.0.seats
+    }
+
+    pub(super) fn clock(&self) -> &Clock {
+        &self.0.locker.engine().clock
     }
 
     fn root(&self) -> &Hold {

@@ -4,6 +4,7 @@
 //! that users hold.
 
 mod acquire;
+mod clock;
 mod engine;
 mod error;
 mod guard;

@@ -2,11 +2,8 @@
 
 use std::{ops::RangeInclusive, time::Duration};
 
-use super::Error;
+use super::{Error, clock::FOREVER};
 use crate::store::{Capabilities, Mode};
-
-/// Longer spans count as this one, so that adding them to an instant cannot overflow.
-pub(super) const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
 
 const LEASES: RangeInclusive<Duration> =
     Duration::from_millis(10)..=Duration::from_secs(7 * 24 * 60 * 60);

@@ -3,9 +3,10 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU32, Ordering},
 };
 
+use super::clock::Moment;
 use smallvec::SmallVec;
 use smol_str::SmolStr;
-use tokio::{sync::oneshot, time::Instant};
+use tokio::sync::oneshot;
 
 use super::{Key, Locker, table::Admission, table::Table};
 use crate::store::{Mode, StoreError};
@@ -57,7 +58,7 @@ impl Seat {
         seats: &[Arc<Seat>],
         locker: &Locker,
         mut confirm: impl FnMut() -> Option<oneshot::Sender<StoreError>>,
-    ) -> Option<Instant> {
+    ) -> Option<Moment> {
         let last_out = seats.iter().filter(|seat| seat.entries.fetch_sub(1, Ordering::AcqRel) == 1);
         let claims: SmallVec<[usize; 4]> =
             last_out.filter_map(|seat| seat.admission.claim()).collect();

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::{Error, Lease, Locker, Options, Wait, options::FOREVER};
+use super::{Error, Lease, Locker, Options, Wait, clock::FOREVER};
 use crate::store::{self, Capabilities, Store};
 
 const MAX_PREFIX_LEN: usize = 128;

@@ -1,9 +1,14 @@
 use std::{
+    num::NonZeroU64,
     sync::atomic::{AtomicU64, Ordering},
-    time::Duration,
+    task::Waker,
 };
 
-use tokio::{sync::Notify, time::Instant};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use tokio::{sync::Notify, time::timeout_at};
+
+use super::clock::{Clock, Moment};
 
 const LOST: u64 = 0;
 
@@ -13,27 +18,27 @@ const LOST: u64 = 0;
 /// renews is not running. Once anyone has seen it lapse, no late renewal brings it back.
 #[derive(Debug)]
 pub(super) struct Validity {
-    origin: Instant,
-    /// Nanoseconds after `origin`, or `LOST`.
+    /// A [`Moment`], or `LOST`.
     deadline: AtomicU64,
-    changed: Notify,
+    /// The tasks that poll guards. They are never removed, since one claim has only so many.
+    guards: Mutex<SmallVec<[Waker; 1]>>,
+    ended: Notify,
 }
 
 impl Validity {
-    pub fn new(now: Instant, deadline: Instant) -> Self {
-        let deadline = AtomicU64::new(nanos(deadline - now));
-        Self { origin: now, deadline, changed: Notify::new() }
+    pub fn until(deadline: Moment) -> Self {
+        Self { deadline: deadline.0.get().into(), guards: Mutex::default(), ended: Notify::new() }
     }
 
-    pub fn holds_at(&self, now: Instant) -> bool {
-        let elapsed = nanos(now - self.origin);
-        let lapse = |deadline| (deadline <= elapsed).then_some(LOST);
+    pub fn holds_at(&self, now: Moment) -> bool {
+        let lapse = |deadline| (deadline <= now.0.get()).then_some(LOST);
         self.deadline.fetch_update(Ordering::AcqRel, Ordering::Acquire, lapse).is_err()
     }
 
     /// Moves the deadline, unless the claim is already lost.
-    pub fn move_to(&self, deadline: Instant) {
-        let moved = |old| (old != LOST).then_some(nanos(deadline - self.origin));
+    pub fn move_to(&self, deadline: Moment) {
+        let deadline = deadline.0.get();
+        let moved = |old| (old != LOST && old != deadline).then_some(deadline);
         let _ = self.deadline.fetch_update(Ordering::AcqRel, Ordering::Acquire, moved);
     }
 
@@ -43,21 +48,25 @@ impl Validity {
     }
 
     pub fn announce(&self) {
-        self.changed.notify_waiters();
+        self.ended.notify_waiters();
+        let guards = std::mem::take(&mut *self.guards.lock());
+        guards.into_iter().for_each(Waker::wake);
     }
 
-    pub async fn lost(&self) {
-        loop {
-            let changed = self.changed.notified();
-            if !self.holds_at(Instant::now()) {
-                return;
-            }
-            let deadline = Duration::from_nanos(self.deadline.load(Ordering::Acquire));
-            let _ = tokio::time::timeout_at(self.origin + deadline, changed).await;
+    pub fn wake_on_loss(&self, waker: &Waker) {
+        let mut guards = self.guards.lock();
+        // Re-entries by one task would otherwise pile up.
+        if !guards.last().is_some_and(|last| last.will_wake(waker)) {
+            guards.push(waker.clone());
         }
     }
-}
 
-fn nanos(span: Duration) -> u64 {
-    span.as_nanos() as u64
+    pub async fn lost(&self, clock: &Clock) {
+        loop {
+            let ended = self.ended.notified();
+            let deadline = NonZeroU64::new(self.deadline.load(Ordering::Acquire)).map(Moment);
+            let Some(deadline) = deadline.filter(|_| self.holds_at(clock.now())) else { return };
+            let _ = timeout_at(clock.instant(deadline), ended).await;
+        }
+    }
 }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use tokio::{sync::oneshot, time::Instant};
+use crate::locker::clock::Moment;
+use tokio::sync::oneshot;
 
 use super::{Table, Timer, turn::Turn};
 use crate::{
@@ -19,10 +20,10 @@ pub(super) struct Claim {
     pub mode: Mode,
     pub lease: Lease,
     pub phase: Phase,
-    pub made_at: Instant,
+    pub made_at: Moment,
 
     /// The store keeps the claim at least until then, going by our own clock.
-    pub valid_until: Instant,
+    pub valid_until: Moment,
     /// The length of the lease that `valid_until` is the end of.
     pub valid_for: Duration,
     /// The store may know this id, so it has to be withdrawn.
@@ -37,13 +38,13 @@ pub(super) struct Claim {
     pub early_signal: Option<EarlySignal>,
 
     pub in_outbox: bool,
-    pub send_at: Option<Instant>,
-    pub unanswered_since: Option<Instant>,
+    pub send_at: Option<Moment>,
+    pub unanswered_since: Option<Moment>,
     pub failure: Option<StoreError>,
     pub failures: u8,
     /// Hears of a failed release. Dropping it says that the key was released or passed on.
     pub confirm: Option<oneshot::Sender<StoreError>>,
-    timer: Option<Instant>,
+    timer: Option<Moment>,
 }
 
 #[derive(Clone, Copy)]
@@ -62,17 +63,17 @@ pub(super) enum Phase {
     /// No longer renewed. Becomes `Leaving` once its holders have stopped.
     Lost { holders: u32 },
     /// Being withdrawn. Ends when that is acknowledged, or when the lease has run out anyway.
-    Leaving { give_up_at: Instant, was_held: bool, counted: bool },
+    Leaving { give_up_at: Moment, was_held: bool, counted: bool },
 }
 
 impl Claim {
     /// Whether enough of the lease is left to start a hold on it.
-    pub fn is_fresh_at(&self, now: Instant) -> bool {
+    pub fn is_fresh_at(&self, now: Moment) -> bool {
         now + self.valid_for / 2 <= self.valid_until
     }
 
     /// Records that the store keeps the claim for `valid_for`, in answer to a message of `sent_at`.
-    pub fn confirm_validity(&mut self, sent_at: Instant, valid_for: Duration) {
+    pub fn confirm_validity(&mut self, sent_at: Moment, valid_for: Duration) {
         let valid_for = valid_for.min(self.lease.length());
         // The store's clock may run faster than ours, and rounds to milliseconds.
         let drift = valid_for / 100 + Duration::from_millis(2);
@@ -82,7 +83,7 @@ impl Claim {
         }
     }
 
-    fn next_timer(&self) -> Option<Instant> {
+    fn next_timer(&self) -> Option<Moment> {
         let of_phase = match &self.phase {
             Phase::Granted(turn) => Some(turn.next_timer(self)),
             Phase::Leaving { give_up_at, .. } => Some(*give_up_at),

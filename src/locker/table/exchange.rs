@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, hash::BuildHasher, time::Duration};
 
-use tokio::time::Instant;
+use crate::locker::clock::Moment;
 
 use super::{
     Table,
@@ -30,7 +30,7 @@ pub(super) struct Outbox([VecDeque<ClaimId>; 3]);
 pub(in crate::locker) struct Receipt {
     claim: ClaimId,
     action: Action,
-    sent_at: Instant,
+    sent_at: Moment,
     while_granted: bool,
 }
 
@@ -58,7 +58,7 @@ impl Table {
         }
     }
 
-    fn send_at(&mut self, index: usize, at: Instant) {
+    fn send_at(&mut self, index: usize, at: Moment) {
         self.claims[index].send_at = Some(at);
         self.set_timer(index);
     }
@@ -149,7 +149,7 @@ impl Table {
         }
     }
 
-    fn plan_renewal(&mut self, index: usize, last_sent_at: Instant) {
+    fn plan_renewal(&mut self, index: usize, last_sent_at: Moment) {
         let claim = &self.claims[index];
         if matches!(&claim.phase, Phase::Granted(turn) if turn.is_paid_up(claim)) {
             self.claims[index].send_at = None;
@@ -211,7 +211,7 @@ impl Table {
         self.mark(lane);
     }
 
-    fn retry_at(&mut self, index: usize) -> Instant {
+    fn retry_at(&mut self, index: usize) -> Moment {
         let age = self.now - self.claims[index].made_at;
         self.now + self.jitter((age / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
     }

@@ -25,10 +25,10 @@ use std::{
     time::Duration,
 };
 
+use crate::locker::clock::Moment;
 use hashbrown::HashTable;
 use slab::Slab;
 use smallvec::SmallVec;
-use tokio::time::Instant;
 
 use self::{claim::Claim, exchange::Outbox, lane::Lane, queue::Spot, ticket::Ticket};
 pub(super) use self::{
@@ -48,9 +48,9 @@ pub(super) struct Table {
     max_waiters_per_key: usize,
     max_waiters: usize,
 
-    now: Instant,
+    now: Moment,
     closed: bool,
-    failing_until: Option<Instant>,
+    failing_until: Option<Moment>,
     claims_made: u64,
     random: fastrand::Rng,
 
@@ -62,7 +62,7 @@ pub(super) struct Table {
     hasher: RandomState,
 
     marked: VecDeque<usize>,
-    timers: BTreeSet<(Instant, Timer)>,
+    timers: BTreeSet<(Moment, Timer)>,
     outbox: Outbox,
     effects: Effects,
 }
@@ -90,7 +90,7 @@ impl Table {
             store_timeout: settings.store_timeout,
             max_waiters_per_key: settings.max_waiters_per_key,
             max_waiters: settings.max_waiters,
-            now: Instant::now(),
+            now: Moment::START,
             closed: false,
             failing_until: None,
             claims_made: 0,
@@ -108,11 +108,11 @@ impl Table {
         }
     }
 
-    pub fn now(&self) -> Instant {
+    pub fn now(&self) -> Moment {
         self.now
     }
 
-    pub fn set_now(&mut self, now: Instant) {
+    pub fn set_now(&mut self, now: Moment) {
         self.now = now;
     }
 
@@ -129,7 +129,7 @@ impl Table {
         (!none).then(|| std::mem::take(&mut self.effects))
     }
 
-    pub fn next_timer(&self) -> Option<Instant> {
+    pub fn next_timer(&self) -> Option<Moment> {
         self.timers.first().map(|&(at, _)| at)
     }
 
@@ -170,12 +170,13 @@ impl Table {
     }
 
     /// Gives back the memory that a burst left unused.
-    pub fn shrink_if_idle(&mut self) {
-        if self.lanes.is_empty() && self.tickets.capacity().max(self.claims.capacity()) > SPARE_ROOM
-        {
-            self.tickets.shrink_to_fit();
-            (self.spots, self.claims, self.lanes) = Default::default();
-            (self.lanes_by_name, self.marked, self.outbox) = Default::default();
+    pub fn shrink(&mut self) {
+        if self.tickets.is_empty() && self.tickets.capacity() > SPARE_ROOM {
+            (self.tickets, self.spots) = Default::default();
+        }
+        if self.lanes.is_empty() && self.claims.capacity().max(self.lanes.capacity()) > SPARE_ROOM {
+            (self.claims, self.lanes, self.lanes_by_name) = Default::default();
+            (self.marked, self.outbox) = Default::default();
         }
     }
 

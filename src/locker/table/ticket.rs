@@ -10,12 +10,12 @@ use std::{
     time::Duration,
 };
 
+use crate::locker::clock::Moment;
 use smallvec::SmallVec;
 use smol_str::SmolStr;
-use tokio::time::Instant;
 
 use super::{Table, Timer};
-use crate::locker::{Error, Options, options::FOREVER, validity::Validity};
+use crate::locker::{Error, Options, clock::FOREVER, validity::Validity};
 
 /// A store that leaves a question open for this long, or for half the wait, is not merely busy.
 const SILENCE: Duration = Duration::from_millis(500);
@@ -27,7 +27,7 @@ pub(super) struct Ticket {
     parts: SmallVec<[Part; 1]>,
     missing: usize,
     wait: Duration,
-    deadline: Instant,
+    deadline: Moment,
     timer_is_set: bool,
     failure: Option<Error>,
     waker: Option<Waker>,
@@ -59,8 +59,11 @@ impl Admission {
 
     /// Leave that no store gave, and that does not run out.
     pub fn detached(fence: i64) -> Self {
-        let now = Instant::now();
-        Self { claim: Self::NO_CLAIM, fence, validity: Arc::new(Validity::new(now, now + FOREVER)) }
+        Self {
+            claim: Self::NO_CLAIM,
+            fence,
+            validity: Arc::new(Validity::until(Moment::START + FOREVER)),
+        }
     }
 
     pub fn claim(&self) -> Option<usize> {
@@ -265,7 +268,7 @@ impl Table {
 }
 
 impl Ticket {
-    fn is_valid_at(&self, now: Instant) -> bool {
+    fn is_valid_at(&self, now: Moment) -> bool {
         self.parts.iter().all(|part| match &part.state {
             PartState::Admitted(admission) => admission.validity.holds_at(now),
             PartState::Idle | PartState::Queued(_) => false,

@@ -6,7 +6,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::oneshot, time::Instant};
+use crate::locker::clock::Moment;
+use tokio::sync::oneshot;
 
 use super::{
     Admission, Table,
@@ -25,24 +26,24 @@ const FENCES_PER_GRANT: u64 = 1024;
 pub(super) struct Turn {
     pub grant: u64,
     validity: Arc<Validity>,
-    ends_at: Instant,
+    ends_at: Moment,
     served: u64,
     /// Nobody has been let in yet.
     is_new: bool,
     holders: u32,
     has_writer: bool,
     /// When the latest hold reaches its limit.
-    hold_ends_at: Instant,
-    overdue_at: Option<Instant>,
+    hold_ends_at: Moment,
+    overdue_at: Option<Moment>,
     /// A fixed lease has started to count.
     is_counting_down: bool,
 }
 
 impl Turn {
-    pub fn next_timer(&self, claim: &Claim) -> Instant {
+    pub fn next_timer(&self, claim: &Claim) -> Moment {
         let deadline = claim.valid_until.min(self.hold_ends_at);
         let downgrade = self.has_only_readers(claim).then_some(self.ends_at);
-        self.overdue_at.into_iter().chain(downgrade).fold(deadline, Instant::min)
+        self.overdue_at.into_iter().chain(downgrade).fold(deadline, Moment::min)
     }
 
     /// Whether the claim needs no more renewals.
@@ -54,7 +55,7 @@ impl Turn {
         claim.mode == Mode::Exclusive && self.holders > 0 && !self.has_writer
     }
 
-    fn admits(&self, claim: &Claim, asked: &Options, now: Instant) -> bool {
+    fn admits(&self, claim: &Claim, asked: &Options, now: Moment) -> bool {
         let has_room = match (claim.mode, asked.mode) {
             (Mode::Exclusive | Mode::Shared, Mode::Shared) => !self.has_writer,
             (held, asked) => held == asked && self.holders == 0,
@@ -74,7 +75,7 @@ impl Table {
         let hold_ends_at = self.now + claim.lease.hold_limit();
         claim.phase = Phase::Granted(Turn {
             grant,
-            validity: Arc::new(Validity::new(self.now, claim.valid_until.min(hold_ends_at))),
+            validity: Arc::new(Validity::until(claim.valid_until.min(hold_ends_at))),
             ends_at: if passes_on { self.now + TURN } else { self.now },
             served: 0,
             is_new: true,

@@ -18,11 +18,13 @@ use tower_lock::{
 use crate::support::{
     process::{PATIENCE, eventually},
     proxy::Proxy,
+    sale::sells_exactly_the_stock,
     sql::{Database, Kind},
 };
 
 on_both_databases!(
     the_store_conforms,
+    three_shops_sell_exactly_the_stock,
     renewals_get_through_while_handlers_use_up_a_shared_pool,
     holders_and_waiters_tie_up_no_connection,
 );
@@ -46,6 +48,10 @@ async fn conforms(url: String, database: Database) {
         async move { database.number("SELECT count(*) FROM tower_lock_keys").await as usize }
     };
     Suite::from_url(url).leftovers(rows).run().await;
+}
+
+async fn three_shops_sell_exactly_the_stock(database: Database) {
+    sells_exactly_the_stock(&database.url()).await;
 }
 
 async fn renewals_get_through_while_handlers_use_up_a_shared_pool(database: Database) {

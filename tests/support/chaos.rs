@@ -144,18 +144,22 @@ impl<'a> Chaos<'a> {
         let freeze_holder = async || {
             let holder = resource.catch_holder().await;
             clients.borrow_mut()[holder.client].freeze();
-            (holder.client, holder.key, holder.fence)
+            holder
         };
         let on_clients = Chaos { urls: Vec::new(), faults: Vec::new(), ..self }
             .fault("pause client", async |lasting| {
-                let (client, ..) = freeze_holder().await;
+                let client = freeze_holder().await.client;
                 sleep(lasting / 2).await;
                 clients.borrow_mut()[client].thaw();
             })
             .fault("freeze client", async |_| {
-                let (client, key, fence) = freeze_holder().await;
+                let holder = freeze_holder().await;
+                let (client, key, fence) = (holder.client, holder.key, holder.fence);
                 let overtaken = async || resource.stamp(key) > fence;
                 eventually("another client gets a frozen holder's key", overtaken).await;
+                // Its answer should be waiting for it, so that it looks before the store can tell it.
+                drop(holder);
+                sleep(Duration::from_millis(20)).await;
                 clients.borrow_mut()[client].thaw();
                 let refused = async || resource.has_refused_write(key, fence);
                 eventually("the thawed holder's write is refused", refused).await;

@@ -7,7 +7,11 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 use tower_lock::{Error, Key, Locker, Settings};
 
-use super::{super::wire::Wire, KEYS, resource::Request};
+use super::{
+    super::wire::Wire,
+    KEYS,
+    resource::{Answer, Request},
+};
 
 /// Two, so that holds also pass from one to the other within a turn.
 const WORKERS_PER_KEY: usize = 2;
@@ -43,16 +47,19 @@ async fn increment(locker: &Locker, orders: &Orders, key: usize) -> Option<()> {
         };
         let fence = guard.fence();
         wire.send(&Request::Read { client, key, fence }).await;
-        let mut answer: Option<u64> = wire.receive().await?;
-        if let Some(value) = answer {
+        let mut answer: Answer = wire.receive().await?;
+        // The other hold began before this look at the guard, so no clocks need comparing.
+        let believes = |answer: &Answer| answer.overtaken.then(|| guard.is_held());
+        let mut overlap = believes(&answer);
+        if let Some(value) = answer.value {
             sleep(WORK).await;
-            // With no look at the guard, like a write that was under way when the lease ended.
+            // Whatever the guard says, like a write that was under way when the lease ended.
             wire.send(&Request::Write { client, key, fence, value: value + 1 }).await;
             answer = wire.receive().await?;
+            overlap = overlap.or(believes(&answer));
         }
-        if answer.is_none() {
-            // The refusal proves that another hold began before this look at the guard.
-            wire.send(&Request::Overlapped { believed: guard.is_held() }).await;
+        if let Some(believed) = overlap {
+            wire.send(&Request::Overlapped { believed }).await;
         }
     }
 }

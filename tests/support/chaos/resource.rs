@@ -11,12 +11,20 @@ use super::{
     CLIENTS, KEYS, Report,
 };
 
-/// A read or a write is answered with the counter's value, or with `None` if its fence is stale.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Request {
     Read { client: usize, key: usize, fence: i64 },
     Write { client: usize, key: usize, fence: i64, value: u64 },
     Overlapped { believed: bool },
+}
+
+/// The answer to a read or a write.
+#[derive(Serialize, Deserialize)]
+pub struct Answer {
+    /// The counter's value, or `None` if the request was refused.
+    pub value: Option<u64>,
+    /// Whether a hold with a higher fence has begun by now.
+    pub overtaken: bool,
 }
 
 pub struct Resource {
@@ -150,8 +158,9 @@ async fn answer(mut wire: Wire, state: Arc<Mutex<State>>) {
             drop(trap.send(Caught { client, key, fence, _answer }));
             let _ = dropped.await;
         }
-        if !matches!(request, Request::Overlapped { .. }) {
-            wire.send(&answer).await;
+        if let Request::Read { key, fence, .. } | Request::Write { key, fence, .. } = request {
+            let overtaken = state.lock().counters[key].stamp > fence;
+            wire.send(&Answer { value: answer, overtaken }).await;
         }
     }
 }

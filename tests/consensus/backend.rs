@@ -9,6 +9,7 @@ use crate::support::{
     etcd::EtcdServer,
     process::{Server, eventually},
     proxy::Proxy,
+    sale::http_client,
     zookeeper::ZooKeeperServer,
 };
 
@@ -77,8 +78,7 @@ impl Backend for EtcdServer {
     }
 
     async fn watches(&self) -> usize {
-        let client = reqwest::Client::builder().no_proxy().build().unwrap();
-        let metrics = client.get(format!("http://{}/metrics", self.address())).send().await;
+        let metrics = http_client().get(format!("http://{}/metrics", self.address())).send().await;
         let metrics = metrics.unwrap().text().await.unwrap();
         let count =
             metrics.lines().find_map(|it| it.strip_prefix("etcd_debugging_mvcc_watcher_total "));

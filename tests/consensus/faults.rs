@@ -1,6 +1,6 @@
 //! Lost replies, late messages, forgotten claims and restarts, on one server.
 
-use std::{slice, time::Duration};
+use std::{pin::pin, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep, timeout};
@@ -27,13 +27,23 @@ on_both! {
     a_store_outlives_the_runtime_that_it_connected_on,
 }
 
-/// Sends `op`, and cuts the connection in place of the reply once `done` says that it took effect.
+/// Lets `call` have one reply after another until `done`, so that it never reads the last.
+async fn run_until(proxy: &Proxy, mut call: impl Future + Unpin, done: impl AsyncFn() -> bool) {
+    eventually("the operation takes effect", async || {
+        proxy.inject(Fault::Hold(Direction::Replies));
+        let done = done().await;
+        if !done {
+            let answered = timeout(Duration::from_millis(100), &mut call).await.is_ok();
+            assert!(!answered, "the call ended before it took effect");
+        }
+        proxy.heal();
+        done
+    })
+    .await;
+}
+
 async fn lose_reply(instance: &Instance, proxy: &Proxy, op: &Op, done: impl AsyncFn() -> bool) {
-    let trigger = proxy.inject_once(op.claim.to_string(), Fault::Hold(Direction::Replies));
-    tokio::select! {
-        reply = instance.send(op) => panic!("a held reply arrived: {reply:?}"),
-        () = eventually("the operation takes effect", async || trigger.has_fired() && done().await) => {}
-    }
+    run_until(proxy, pin!(instance.send(op)), done).await;
     proxy.cut();
 }
 
@@ -41,32 +51,26 @@ async fn an_operation_whose_reply_was_lost_is_repeated_at_no_harm<B: Backend>() 
     let server = B::start().await;
     let (proxy, url) = server.proxied();
     let (a, b) = (Instance::start::<B>(&url).await, Instance::start::<B>(&server.url()).await);
-    let is_listed = async |mode| {
-        let holders = b.store.inspect("key").await.unwrap().holders;
-        holders.iter().filter(|holder| holder.mode == mode).count() == 1
-    };
-
-    // With a permit already out, the key's directory exists whichever request is the last through.
-    let other = b.op(Action::Queue, "permits", Mode::Permits(3));
-    b.send(&other).await;
-    let permit = a.op(Action::Queue, "permits", Mode::Permits(3));
-    lose_reply(&a, &proxy, &permit, async || b.claims("permits").await == (2, 0)).await;
-    assert!(grant_in(a.send(&permit).await).is_some());
-    assert_eq!(b.claims("permits").await, (2, 0), "the repeat made a second claim");
-    b.withdraw(&other).await;
-    let withdrawal = with_action(&permit, Action::Withdraw);
-    lose_reply(&a, &proxy, &withdrawal, async || b.claims("permits").await == (0, 0)).await;
-    a.send(&withdrawal).await;
 
     let writer = a.queue("key");
     lose_reply(&a, &proxy, &writer, async || b.claims("key").await == (1, 0)).await;
     assert!(grant_in(a.send(&writer).await).is_some(), "the claim waits behind its first try");
+
     let reader = Op::new(Action::Renew, "key", writer.claim, Mode::Shared, writer.lease);
-    let trigger = proxy.inject_once(writer.claim.to_string(), Fault::CutAtReply);
-    assert!(grant_in(a.send(&reader).await).is_some());
-    assert!(trigger.has_fired() && is_listed(Mode::Shared).await);
-    assert_eq!(b.claims("key").await, (1, 0));
-    a.withdraw(&reader).await;
+    let is_shared = async || b.store.inspect("key").await.unwrap().holders[0].mode == Mode::Shared;
+    lose_reply(&a, &proxy, &reader, is_shared).await;
+    assert!(grant_in(a.send(&reader).await).is_some(), "the downgrade lost the claim");
+
+    let second = a.op(Action::Queue, "key", Mode::Shared);
+    lose_reply(&a, &proxy, &second, async || b.claims("key").await == (2, 0)).await;
+    assert!(grant_in(a.send(&second).await).is_some());
+    assert_eq!(b.claims("key").await, (2, 0), "the repeat made a second claim");
+
+    for (claim, left) in [(second, 1), (reader, 0)] {
+        let withdrawal = with_action(&claim, Action::Withdraw);
+        lose_reply(&a, &proxy, &withdrawal, async || b.claims("key").await == (left, 0)).await;
+        a.send(&withdrawal).await;
+    }
     assert_eq!(server.entries().await, 0);
 }
 
@@ -77,14 +81,9 @@ async fn a_try_that_is_being_taken_back_is_not_granted_when_repeated<B: Backend>
     let (holder, _) = b.take("key").await;
 
     let attempt = a.op(Action::Try, "key", Mode::Shared);
-    let mut first = a.store.apply(slice::from_ref(&attempt));
-    proxy.inject_once(attempt.claim.to_string(), Fault::Hold(Direction::Replies));
-    tokio::select! {
-        reply = &mut first => panic!("a held reply arrived: {reply:?}"),
-        () = b.sees("key", (1, 1)) => {}
-    }
+    let mut first = Box::pin(a.send(&attempt));
+    run_until(&proxy, &mut first, async || b.claims("key").await == (1, 1)).await;
     // The reply gets through, and the removal that follows from it stays on its way.
-    proxy.heal();
     let removal = proxy.inject_once(attempt.claim.to_string(), Fault::Hold(Direction::Requests));
     tokio::select! {
         _ = first => {}
@@ -92,9 +91,7 @@ async fn a_try_that_is_being_taken_back_is_not_granted_when_repeated<B: Backend>
     }
 
     b.withdraw(&holder).await;
-    let reply = a.send(&attempt).await;
-    // On a stalled machine the first attempt can fail before it is refused.
-    assert!(reply == Reply::Absent || !removal.has_fired(), "{reply:?} despite a pending removal");
+    assert_eq!(a.send(&attempt).await, Reply::Absent, "granted despite a pending removal");
 }
 
 async fn a_forgotten_claim_ends_on_time_beside_a_renewed_one<B: Backend>() {
@@ -176,7 +173,7 @@ async fn names_that_look_alike_do_not_block_each_other<B: Backend>() {
     let short = ["orders/1", "orders/", "Orders", "orders ", "orders\0", "orders.lock", &inside];
     let odd = ["", ".", "..", "/", "%2F", "🔒", "fence.floor", "6:orders"];
     let mut batch: Vec<_> = short.iter().chain(&odd).map(|name| instance.queue(name)).collect();
-    // A full batch of the longest names, each byte of which ZooKeeper needs escaped.
+    // A full batch of the longest names, which differ only at their end.
     let filler = "\u{e9}".repeat(MAX_NAME_LEN / 2 - 2);
     let longest =
         (0..instance.store.capabilities().max_batch).map(|end| format!("{filler}{end:04}"));

@@ -24,8 +24,6 @@ use crate::store::{
 const ATTEMPTS: usize = 8;
 /// How many rounds go without the transaction for uncontended keys after it met a contended one.
 const PAUSE_AFTER_CONTENTION: u32 = 16;
-/// Keeps that transaction far below the server's limit of 1 MB.
-const LONGEST_BUNDLED_PATH: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Owned {
@@ -99,7 +97,7 @@ impl Owned {
         let mut steps_on = HashMap::<_, usize>::new();
         plan.iter().for_each(|planned| *steps_on.entry(&planned.directory).or_default() += 1);
         let (indices, bundle): (Vec<_>, Vec<_>) = (plan.iter().enumerate())
-            .filter(|(_, it)| steps_on[&it.directory] == 1 && it.stem.len() <= LONGEST_BUNDLED_PATH)
+            .filter(|(_, it)| steps_on[&it.directory] == 1)
             .filter_map(|(index, planned)| {
                 match (planned.step.change, self.claims.get(&key(planned.step.op))) {
                     (Change::Place, None) => Some((index, (planned, None))),
@@ -149,17 +147,17 @@ impl Owned {
         if let Some(quorum) = quorum {
             quorum.await?;
         }
+        let mut sightings = Vec::new();
         for (index, line) in lookups {
             let Planned { step, directory, .. } = &plan[index];
-            let Some(node) = line.await?.into_iter().find(|node| node.claim == step.op.claim)
-            else {
-                continue;
-            };
-            let path = paths::path(directory, node);
-            let Some(stat) = or_absent(session.client.get_data(&path).await)?.map(|(_, stat)| stat)
-            else {
-                continue;
-            };
+            if let Some(node) = line.await?.into_iter().find(|node| node.claim == step.op.claim) {
+                let path = paths::path(directory, node);
+                sightings.push((index, node, session.client.get_data(&path), path));
+            }
+        }
+        for (index, node, read, path) in sightings {
+            let Some((_, stat)) = or_absent(read.await)? else { continue };
+            let step = plan[index].step;
             // An earlier session's node can end at any moment, so it cannot be taken over.
             if stat.ephemeral_owner == session.client.session_id().0
                 || step.change == Change::Remove

@@ -1,13 +1,21 @@
 //! The stored format: `<root>/<escaped name>.lock/<claim>-<mode>-<sequence>`, with no data.
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use sha2::{Digest, Sha256};
 
 use crate::store::{ClaimId, Mode, consensus::Node};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b':').remove(b'-').remove(b'_');
 
+/// Longer names are hashed, which keeps a whole batch far below the server's limit of 1 MB.
+const LONGEST_READABLE: usize = 128;
+
 pub(super) fn directory(root: &str, name: &str) -> String {
-    format!("{root}/{}.lock", utf8_percent_encode(name, ESCAPED))
+    if name.len() <= LONGEST_READABLE {
+        return format!("{root}/{}.lock", utf8_percent_encode(name, ESCAPED));
+    }
+    let hash: String = Sha256::digest(name).iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("{root}/{hash}.sha256.lock")
 }
 
 /// What ZooKeeper appends the sequence number to.

@@ -19,7 +19,9 @@ pub struct Certificates(TempDir);
 
 impl Certificates {
     pub fn new() -> Self {
-        let key = || KeyPair::generate().expect("a key is generated");
+        // The default curve takes an unoptimised build so long that leases run out meanwhile.
+        let key =
+            || KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).expect("a key is generated");
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, "test authority");

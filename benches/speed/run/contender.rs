@@ -75,8 +75,8 @@ impl fmt::Display for Contender {
             Self::Metered => "LockLayer, recorder on",
             Self::Locker => "Locker",
             Self::Peer(peer) => return peer.fmt(f),
-            Self::Mutex => "tokio Mutex",
-            Self::RoundTrip => "one round trip",
+            Self::Mutex => "floor: tokio Mutex",
+            Self::RoundTrip => "floor: one round trip",
             Self::NoLock => "no lock",
         })
     }

@@ -2,12 +2,13 @@
 
 use std::{
     future::poll_fn,
+    iter,
     sync::Arc,
     task::{Context, Poll, ready},
 };
 
-use futures_util::future::BoxFuture;
-use http::{Response, StatusCode};
+use futures_util::{FutureExt, future::BoxFuture};
+use http::{Extensions, Response, StatusCode};
 use tokio::runtime::Handle;
 
 use super::{Body, config::Config, future::Outcome, streaming};
@@ -22,17 +23,23 @@ const MIN_READY_FRAMES: usize = 3;
 tokio::task_local! {
     /// Set on the task that finishes the handler of a dropped request.
     static ABANDONED: ();
+    /// Set while a layer drops its handler, and with it any inner layer's.
+    static CANCELLING: ();
 }
 
 pub(super) type Handler<E> = BoxFuture<'static, Outcome<E>>;
 
 /// What has to be remembered of the request.
-#[derive(Clone, Copy)]
 pub(super) struct Call {
     pub grpc: bool,
     pub head_only: bool,
-    /// Whether an outer layer holds a lock for it too.
-    pub nested: bool,
+    pub outer: Option<Arc<Outer>>,
+}
+
+/// The holds of the lock layers around this one, innermost first.
+pub(super) struct Outer {
+    hold: Hold,
+    next: Option<Arc<Outer>>,
 }
 
 pub(super) struct Running<E> {
@@ -82,7 +89,7 @@ impl<E: 'static> Running<E> {
         if let Ok(response) = &mut outcome
             && !config.release_at_head
             && !response.body().is_complete()
-            && sends_body(response, call)
+            && sends_body(response, &call)
         {
             if !guard.span().in_scope(|| read_ready(response.body_mut(), &guard, cx)) {
                 drop(outcome);
@@ -99,19 +106,46 @@ impl<E: 'static> Running<E> {
     /// Lets the handler of a dropped request finish, since dropping it would not recall a write
     /// that it has already sent.
     pub fn abandon(mut self) {
-        // The outermost layer decides. If it drops this one, it is about to release its own lock.
-        if self.config.cancel_on_drop || self.call.nested {
-            return;
+        let cancelled_from_outside = self.call.outer.is_some() && CANCELLING.try_get().is_ok();
+        if self.config.cancel_on_drop || cancelled_from_outside {
+            return self.cancel();
         }
-        let Some(runtime) = self.runtime.take() else { return };
+        // If this is an inner layer, the outer ones are about to let go of their keys.
+        let outer = self.call.outer.as_deref().map_or(Some(Vec::new()), Outer::reenter);
+        let (Some(runtime), Some(mut outer)) = (self.runtime.take(), outer) else {
+            return self.cancel();
+        };
         let lease = self.config.options.lease.length();
         runtime.spawn(ABANDONED.scope((), async move {
-            let finished = poll_fn(|cx| self.poll_handler(cx).map(drop));
+            let finished = poll_fn(|cx| match outer.iter_mut().any(|o| o.poll_lost(cx).is_ready()) {
+                true => Poll::Ready(()),
+                false => self.poll_handler(cx).map(drop),
+            });
             if tokio::time::timeout(lease, finished).await.is_err() {
                 let span = self.guard.span();
-                tracing::warn!(parent: span, "cancelled a handler a lease after its request ended");
+                tracing::warn!(parent: span, "cancelled a handler one lease after its request ended");
             }
+            self.cancel();
         }));
+    }
+
+    fn cancel(self) {
+        CANCELLING.sync_scope((), || drop(self));
+    }
+}
+
+impl Outer {
+    /// Notes that the request already had `hold` from an outer layer.
+    pub fn push(hold: Hold, extensions: &mut Extensions) -> Arc<Self> {
+        let outer = Arc::new(Self { hold, next: extensions.remove() });
+        extensions.insert(outer.clone());
+        outer
+    }
+
+    fn reenter(&self) -> Option<Vec<Guard>> {
+        let holds = iter::successors(Some(self), |outer| outer.next.as_deref());
+        let again = |hold: &Hold| hold.lock_all(hold.keys()).mode(hold.mode()).into_future();
+        holds.map(|outer| again(&outer.hold).now_or_never()?.ok()).collect()
     }
 }
 
@@ -121,7 +155,7 @@ pub(super) fn is_abandoned() -> bool {
 }
 
 /// If not, the server drops the body unread, perhaps after the client has its answer.
-fn sends_body(response: &Response<Body>, call: Call) -> bool {
+fn sends_body(response: &Response<Body>, call: &Call) -> bool {
     let status = response.status();
     let bodiless = matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
     !(call.head_only || bodiless || status.is_informational())

@@ -14,7 +14,7 @@ use super::{
     config::Config,
     future::State,
     refusal::is_grpc,
-    running::{Call, Handler, Running, is_abandoned},
+    running::{Call, Handler, Outer, Running, is_abandoned},
 };
 use crate::{Error, Hold};
 
@@ -94,8 +94,9 @@ where
             if !hold.is_held() {
                 return State::answer(Ok(config.refuse(Error::Lost, grpc)));
             }
-            let nested = head.extensions.insert::<Hold>(hold).is_some();
-            let call = Call { grpc, nested, head_only: head.method == Method::HEAD };
+            let outer = head.extensions.insert::<Hold>(hold);
+            let outer = outer.map(|outer| Outer::push(outer, &mut head.extensions));
+            let call = Call { grpc, outer, head_only: head.method == Method::HEAD };
             let request = Request::from_parts(head, body);
             let handler = guard.span().in_scope(|| erase(inner.call(request)));
             State::Running(Running::new(handler, guard, config, call))

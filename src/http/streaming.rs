@@ -17,7 +17,7 @@ use futures_util::future::BoxFuture;
 use http::{Response, header};
 use http_body::{Body as _, SizeHint};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 use tower::BoxError;
 
 use super::{
@@ -26,6 +26,8 @@ use super::{
     config::Config,
 };
 use crate::{Error, Guard, Hold};
+
+const BLOCKED_RETRY: Duration = Duration::from_millis(5);
 
 /// Empty once the body has ended or the watchdog has cut it.
 type Slot = Mutex<Option<Producer>>;
@@ -75,7 +77,11 @@ async fn watchdog(slot: Weak<Slot>, hold: Hold, lease: Duration) {
     loop {
         let lost = timeout_at(next_look, hold.lost()).await.is_ok();
         let Some(slot) = slot.upgrade() else { return };
-        let mut slot = slot.lock();
+        // The body may be blocking its thread, and must not block this one too.
+        let Some(mut slot) = slot.try_lock() else {
+            sleep(BLOCKED_RETRY).await;
+            continue;
+        };
         let Some(producer) = &*slot else { return };
         // A reader that only waits for a quiet producer answers this with a poll.
         producer.reader.wake_by_ref();

@@ -33,10 +33,6 @@ pub(super) type Wanted = SmallVec<[(SmolStr, Key); 1]>;
 /// # Cancel safety
 ///
 /// Dropping the future gives up its place, and releases whatever is granted afterwards.
-///
-/// # Panics
-///
-/// If it is awaited outside a Tokio runtime that has timers enabled.
 #[derive(Debug)]
 #[must_use = "a lock is taken only when the request is awaited"]
 pub struct Acquire {

@@ -12,6 +12,7 @@ use std::{
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use tokio::{
+    runtime::Handle,
     sync::Notify,
     task::JoinSet,
     time::{Instant, sleep_until, timeout},
@@ -86,38 +87,41 @@ impl Engine {
         ticket: impl FnOnce(&mut Table) -> usize,
         waker: &Waker,
     ) -> (usize, Moment, Poll<Result<Admissions, Error>>) {
-        let (polled, stopped) = self.change_state(|state| {
-            let ticket = ticket(&mut state.table);
-            self.settle(&mut state.table);
-            let outcome = state.table.collect(ticket, waker);
-            ((ticket, state.table.now(), outcome), state.driver == Driver::Stopped)
+        let (polled, stopped) = self.change_state(|State { table, driver }| {
+            let ticket = ticket(table);
+            let stopped = *driver == Driver::Stopped;
+            if stopped && let Err(failure) = runtime() {
+                table.fail(ticket, failure.into());
+            }
+            self.settle(table);
+            let outcome = table.collect(ticket, waker);
+            ((ticket, table.now(), outcome), stopped)
         });
         if stopped {
-            self.start();
+            let _ = self.start();
         }
         polled
     }
 
-    /// Starts the driver if it is not running.
-    pub fn start(self: &Arc<Self>) {
+    /// Starts the driver if it is needed and not running.
+    pub fn start(self: &Arc<Self>) -> Result<(), StoreError> {
         let mut state = self.state.lock();
-        if state.driver == Driver::Stopped {
+        if state.driver == Driver::Stopped && !state.table.is_finished() {
+            let runtime = runtime()?;
             state.driver = Driver::Awake;
             drop(state);
-            tokio::spawn(Running(self.clone()).drive());
+            runtime.spawn(Running(self.clone()).drive());
         }
+        Ok(())
     }
 
     /// Waits until the table is closed and everything in it has been released.
     pub async fn finished(self: &Arc<Self>) {
         loop {
             let stopped = self.stopped.notified();
-            if self
-                .change_state(|state| state.driver == Driver::Stopped && state.table.is_finished())
-            {
+            if self.start().is_err() || self.state.lock().driver == Driver::Stopped {
                 return;
             }
-            self.start();
             stopped.await;
         }
     }
@@ -154,6 +158,9 @@ impl Engine {
         if let Some(effects) = effects {
             effects.cut_short.iter().for_each(|validity| validity.announce());
             effects.wakers.into_iter().for_each(Waker::wake);
+            for (confirm, failure) in effects.confirmations {
+                let _ = failure.map(|failure| confirm.send(failure));
+            }
             effects.events.into_iter().for_each(|event| self.telemetry.report(event));
         }
         outcome
@@ -206,6 +213,10 @@ impl Engine {
             }
         });
     }
+}
+
+fn runtime() -> Result<Handle, StoreError> {
+    Handle::try_current().map_err(|_| StoreError::permanent("locks need a Tokio runtime"))
 }
 
 /// The driver. Dropping it, even unpolled, leaves the engine ready to start another.

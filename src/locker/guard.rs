@@ -7,8 +7,7 @@ use std::{
 use super::clock::Moment;
 use tokio::sync::oneshot;
 
-use super::{Error, Hold, seat::Seat, telemetry::Meters};
-use crate::store::StoreError;
+use super::{Error, Hold, seat::Seat, table::Confirm, telemetry::Meters};
 
 /// Keeps a lock, and releases it when dropped: at once, from any thread, with or without a runtime.
 ///
@@ -63,10 +62,11 @@ impl Guard {
             confirmations.push(confirmation);
             Some(confirm)
         });
-        self.locker().engine().start();
+        let started = self.locker().engine().start();
         if !was_held {
             return Err(Error::Lost);
         }
+        started?;
         for confirmation in confirmations {
             if let Ok(failure) = confirmation.await {
                 return Err(failure.into());
@@ -75,7 +75,7 @@ impl Guard {
         Ok(())
     }
 
-    fn leave(&mut self, confirm: impl FnMut() -> Option<oneshot::Sender<StoreError>>) {
+    fn leave(&mut self, confirm: impl FnMut() -> Option<Confirm>) {
         if !self.hold.end() {
             return;
         }

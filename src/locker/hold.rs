@@ -171,10 +171,12 @@ impl Hold {
     pub fn downgrade(&self) -> Result<(), Error> {
         let _no_reentry = self.root().0.family.lock();
         let seats = &self.0.seats;
+        // Counted first: a guard ends its hold before it gives up its entries.
+        let reentered = seats.iter().any(|s| s.mode() == Mode::Exclusive && s.entries() > 1);
         if !self.is_held() {
             return Err(Error::Lost);
         }
-        if seats.iter().any(|seat| seat.mode() == Mode::Exclusive && seat.entries() > 1) {
+        if reentered {
             return Err(Error::Upgrade);
         }
         self.0.locker.engine().change(|table| seats.iter().for_each(|seat| seat.downgrade(table)));

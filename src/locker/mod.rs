@@ -44,6 +44,9 @@ const LAST_RELEASES: Duration = Duration::from_millis(250);
 
 /// One instance's access to the locks in a store. Make one, and clone it.
 ///
+/// Its renewals run on the Tokio runtime in which it was made, which needs timers enabled. If there
+/// is none, or that one shuts down, they move to the runtime of the next request.
+///
 /// ```
 /// # #[tokio::main]
 /// # async fn main() -> Result<(), tower_lock::Error> {
@@ -116,9 +119,8 @@ impl Locker {
         let instance =
             InstanceId(getrandom::u64().expect("the system has no source of randomness"));
         let engine = Arc::new(Engine::new(settings, instance, store));
-        if tokio::runtime::Handle::try_current().is_ok() {
-            engine.start();
-        }
+        // With no runtime yet, the first request starts it.
+        let _ = engine.start();
         tracing::debug!(%instance, "made a locker");
         Ok(Self(Arc::new(Handle(engine))))
     }

@@ -6,10 +6,12 @@ use std::sync::{
 use super::clock::Moment;
 use smallvec::SmallVec;
 use smol_str::SmolStr;
-use tokio::sync::oneshot;
 
-use super::{Key, Locker, table::Admission, table::Table};
-use crate::store::{Mode, StoreError};
+use super::{
+    Key, Locker,
+    table::{Admission, Confirm, Table},
+};
+use crate::store::Mode;
 
 pub(super) type Seats = SmallVec<[Arc<Seat>; 1]>;
 
@@ -57,7 +59,7 @@ impl Seat {
     pub fn leave_all(
         seats: &[Arc<Seat>],
         locker: &Locker,
-        mut confirm: impl FnMut() -> Option<oneshot::Sender<StoreError>>,
+        mut confirm: impl FnMut() -> Option<Confirm>,
     ) -> Option<Moment> {
         let last_out = seats.iter().filter(|seat| seat.entries.fetch_sub(1, Ordering::AcqRel) == 1);
         let claims: SmallVec<[usize; 4]> =

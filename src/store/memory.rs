@@ -163,9 +163,9 @@ impl Store for MemoryStore {
     }
 
     async fn listen(&self, listener: Listener) {
+        let mut state = self.0.lock();
         // Claims are placed on the caller's thread, so some may be older than this listener.
         listener.send(Signal::CheckAll);
-        let mut state = self.0.lock();
         state.listeners.retain(|_, listener| !listener.is_closed());
         state.listeners.insert(listener.instance(), listener);
     }

@@ -154,3 +154,23 @@ async fn a_request_dropped_while_an_inner_layer_waits_gives_up_both_locks() {
     drop(holder);
     assert_eq!((rig.held().await, probe.started()), (0, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_between_two_layers_leaves_the_handler_to_finish_under_both_locks() {
+    let (rig, probe) = (Rig::new(), Probe::default());
+    let buyer = LockLayer::new(&rig.locker, "buyer", key::fixed("ada"));
+    let app = probe.app(rig.layer(), secs(3));
+    let service = tower::ServiceBuilder::new().layer(buyer).timeout(secs(1)).service(app);
+    tower::ServiceExt::oneshot(service, post("/7")).await.unwrap_err();
+    assert_eq!((rig.held().await, probe.inside()), (2, 1));
+    sleep(secs(2)).await;
+    assert_eq!((rig.held().await, probe.finished()), (0, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outer_layer_that_cancels_takes_the_inner_handler_with_it() {
+    let (rig, probe) = (Rig::new(), Probe::default());
+    let buyer = LockLayer::new(&rig.locker, "buyer", key::fixed("ada")).cancel_on_drop();
+    start(&probe.app(rig.layer(), secs(3)).route_layer(buyer), post("/7")).await.abort();
+    assert_eq!((rig.held().await, probe.inside()), (0, 0));
+}

@@ -1,5 +1,6 @@
 use std::{panic::AssertUnwindSafe, thread, time::Duration};
 
+use futures_util::FutureExt;
 use tokio::{
     runtime::{self, Runtime},
     time::{Instant, sleep},
@@ -86,6 +87,17 @@ fn a_locker_outlives_its_runtime_and_releases_in_the_next() {
         sleep(secs(60)).await;
         assert!(guard.is_held());
     });
+}
+
+#[test]
+fn with_no_runtime_left_a_release_and_a_request_fail_instead_of_hanging() {
+    let (runtime, locker) = (paused_runtime(), World::default().locker());
+    let mut release = Box::pin(runtime.block_on(locker.lock("k").into_future()).unwrap().release());
+    assert!((&mut release).now_or_never().is_none());
+    drop(runtime);
+    assert!(matches!(release.now_or_never(), Some(Err(Error::Unavailable(_)))));
+    let request = locker.lock("other").into_future();
+    assert!(matches!(request.now_or_never(), Some(Err(Error::Unavailable(_)))));
 }
 
 #[tokio::test]

@@ -137,3 +137,43 @@ async fn an_instance_keeps_its_place_while_its_front_waiters_time_out() {
     drop(crowd);
     assert!(latecomer.unwrap().await.unwrap().is_ok());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_try_is_not_refused_by_an_answer_older_than_itself() {
+    let world = World::default();
+    let (here, there) = (world.locker(), world.locker());
+    let guard = here.try_lock("k").await.unwrap();
+    world.delay_replies(ms(100));
+    let early = queue(there.try_lock("k")).await;
+    world.delay_replies(Duration::ZERO);
+    guard.release().await.unwrap();
+    assert!(there.try_lock("k").await.is_ok());
+    assert!(matches!(early.await.unwrap(), Err(Error::Busy)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_try_does_not_starve_behind_a_stream_of_releases() {
+    let locker = World::default().locker();
+    let mut readers = Vec::new();
+    for _ in 0..100 {
+        readers.push(locker.lock("k").shared().await.unwrap());
+    }
+    tokio::spawn(async move {
+        while readers.pop().is_some() {
+            sleep(ms(1)).await;
+        }
+    });
+    sleep(ms(5)).await;
+    let start = Instant::now();
+    assert!(locker.try_lock("k").shared().await.is_ok());
+    assert!(start.elapsed() <= ms(4));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_set_that_does_not_wait_is_refused_only_once_its_other_keys_are_free() {
+    let world = World::default();
+    let _taken = world.locker().lock("b").await.unwrap();
+    let refused = world.locker().lock_all(["a", "b", "c"]).wait(Wait::NEVER).await;
+    assert!(matches!(refused, Err(Error::Busy)));
+    assert_eq!(world.store.keys_in_use(), 1);
+}

@@ -22,6 +22,8 @@ use crate::{
 
 const LONGEST_LEASE: Duration = Duration::from_secs(2);
 const STORE_TIMEOUT: Duration = Duration::from_millis(400);
+/// The question, and for a refused set the release of its other keys.
+const NO_WAIT_LIMIT: Duration = STORE_TIMEOUT.saturating_add(LONGEST_LEASE);
 const CLIENTS_PER_LOCKER: usize = 3;
 
 #[test]
@@ -105,7 +107,7 @@ impl Client {
             let (wait, asked_at) = (wait.unwrap(), Instant::now());
             let patience = if fastrand::u8(..5) == 0 { millis(0..20) } else { Duration::MAX };
             let outcome = timeout(patience, self.request().wait(wait)).await;
-            let limit = if wait.is_zero() { STORE_TIMEOUT } else { wait };
+            let limit = if wait.is_zero() { NO_WAIT_LIMIT } else { wait };
             assert!(asked_at.elapsed() <= limit + millis(2..3), "the wait was not bounded");
             match outcome {
                 Ok(Ok(guard)) => {

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use crate::locker::clock::Moment;
-use tokio::sync::oneshot;
 
-use super::{Table, Timer, turn::Turn};
+use super::{Confirm, Table, Timer, turn::Turn};
 use crate::{
     locker::{Lease, telemetry::Event},
     store::{ClaimId, Mode, StoreError},
@@ -42,8 +41,7 @@ pub(super) struct Claim {
     pub unanswered_since: Option<Moment>,
     pub failure: Option<StoreError>,
     pub failures: u8,
-    /// Hears of a failed release. Dropping it says that the key was released or passed on.
-    pub confirm: Option<oneshot::Sender<StoreError>>,
+    pub confirm: Option<Confirm>,
     timer: Option<Moment>,
 }
 
@@ -55,7 +53,11 @@ pub(super) enum EarlySignal {
 
 pub(super) enum Phase {
     /// Not known to be in the store. Becomes `Waiting`, `Granted` or `Leaving`.
-    Placing,
+    Placing {
+        /// How many withdrawals of this key a try must let finish first, so as not to be refused
+        /// because of them. Counted when it is first due.
+        behind: Option<u32>,
+    },
     /// In the store's line. Becomes `Granted` or `Leaving`, or `Placing` if the store dropped it.
     Waiting,
     /// Serving holds. Becomes `Leaving` after the last of them, or `Lost`.
@@ -87,7 +89,7 @@ impl Claim {
         let of_phase = match &self.phase {
             Phase::Granted(turn) => Some(turn.next_timer(self)),
             Phase::Leaving { give_up_at, .. } => Some(*give_up_at),
-            Phase::Placing | Phase::Waiting | Phase::Lost { .. } => None,
+            Phase::Placing { .. } | Phase::Waiting | Phase::Lost { .. } => None,
         };
         self.send_at.into_iter().chain(of_phase).min()
     }
@@ -101,7 +103,7 @@ impl Table {
             lane,
             mode,
             lease,
-            phase: Phase::Placing,
+            phase: Phase::Placing { behind: None },
             made_at: self.now,
             valid_until: self.now,
             valid_for: Duration::ZERO,
@@ -127,7 +129,8 @@ impl Table {
     pub(super) fn reopen_claim(&mut self, index: usize) {
         let id = self.new_id(index);
         let claim = &mut self.claims[index];
-        (claim.id, claim.phase, claim.valid_until) = (id, Phase::Placing, self.now);
+        (claim.id, claim.phase, claim.valid_until) =
+            (id, Phase::Placing { behind: None }, self.now);
         (claim.was_sent, claim.in_outbox, claim.distrusts_signals) = (false, false, false);
         (claim.early_signal, claim.send_at) = (None, None);
     }
@@ -151,7 +154,7 @@ impl Table {
         self.send_now(index);
     }
 
-    /// Lets tries go ahead, which wait so as not to be refused because of this very claim.
+    /// Lets the tries go ahead that are behind this claim's withdrawal.
     pub(super) fn stop_counting_withdrawal(&mut self, index: usize) {
         let claim = &mut self.claims[index];
         let Phase::Leaving { counted, .. } = &mut claim.phase else { return };
@@ -160,10 +163,10 @@ impl Table {
         }
         let lane = &mut self.lanes[claim.lane];
         lane.withdrawing -= 1;
-        if lane.withdrawing == 0 {
-            for asking in lane.asking.clone() {
-                let claim = &self.claims[asking];
-                if matches!(claim.phase, Phase::Placing) && claim.send_at.is_none() {
+        for asking in lane.asking.clone() {
+            if let Phase::Placing { behind: Some(behind @ 1..) } = &mut self.claims[asking].phase {
+                *behind -= 1;
+                if *behind == 0 {
                     self.send_now(asking);
                 }
             }
@@ -172,6 +175,7 @@ impl Table {
 
     pub(super) fn remove_claim(&mut self, index: usize) {
         self.stop_counting_withdrawal(index);
+        self.answer_release(index, None);
         let claim = self.claims.remove(index);
         if let Some(at) = claim.timer {
             self.timers.remove(&(at, Timer::Claim(index)));
@@ -215,8 +219,12 @@ impl Table {
         {
             self.effects.events.push(Event::ReleaseFailed(self.lanes[claim.lane].resource));
         }
-        if let Some(confirm) = claim.confirm.take() {
-            let _ = confirm.send(failure);
+        self.answer_release(index, Some(failure));
+    }
+
+    pub(super) fn answer_release(&mut self, index: usize, failure: Option<StoreError>) {
+        if let Some(confirm) = self.claims[index].confirm.take() {
+            self.effects.confirmations.push((confirm, failure));
         }
     }
 

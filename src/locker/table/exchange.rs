@@ -7,6 +7,7 @@ use crate::locker::clock::Moment;
 use super::{
     Table,
     claim::{EarlySignal, Phase},
+    queue::Heard,
 };
 use crate::{
     locker::{Error, telemetry::Event},
@@ -39,7 +40,7 @@ impl Phase {
         match self {
             Phase::Leaving { .. } => 0,
             Phase::Waiting | Phase::Granted(_) | Phase::Lost { .. } => 1,
-            Phase::Placing => 2,
+            Phase::Placing { .. } => 2,
         }
     }
 }
@@ -83,12 +84,20 @@ impl Table {
         let claim = &mut self.claims[index];
         let lane = &self.lanes[claim.lane];
         let front_waits = lane.queue.first().is_some_and(|spot| !self.spots[spot].is_try);
-        let action = match claim.phase {
+        let action = match &mut claim.phase {
             Phase::Leaving { .. } => Action::Withdraw,
             Phase::Waiting | Phase::Granted(_) => Action::Renew,
-            Phase::Placing if front_waits && self.store_queues => Action::Queue,
-            Phase::Placing if lane.withdrawing == 0 => Action::Try,
-            Phase::Placing | Phase::Lost { .. } => return None,
+            Phase::Lost { .. } => return None,
+            Phase::Placing { .. } if front_waits && self.store_queues => Action::Queue,
+            Phase::Placing { behind } => {
+                if behind.is_none() || lane.withdrawing == 0 {
+                    lane.queue.hear(&mut self.spots, Heard::Nothing, Heard::Question);
+                }
+                if *behind.get_or_insert(lane.withdrawing) > 0 {
+                    return None;
+                }
+                Action::Try
+            }
         };
         claim.was_sent = true;
         claim.placing = matches!(action, Action::Try | Action::Queue);
@@ -159,6 +168,8 @@ impl Table {
     }
 
     fn on_asker_reply(&mut self, index: usize, receipt: Receipt, reply: Reply) {
+        // If a refused set left this claim behind, it has been taken over.
+        self.answer_release(index, None);
         let claim = &mut self.claims[index];
         let lane = claim.lane;
         let early_signal = claim.early_signal.take();
@@ -190,6 +201,7 @@ impl Table {
                 }
             }
             Reply::Absent => {
+                self.lanes[lane].queue.hear(&mut self.spots, Heard::Question, Heard::Refusal);
                 self.reopen_claim(index);
                 let can_queue = receipt.action != Action::Queue && self.store_queues;
                 if can_queue || early_signal.is_some() {
@@ -236,7 +248,7 @@ impl Table {
                 self.effects.events.push(Event::RenewalFailed(self.lanes[lane].resource));
             }
             _ => {
-                claim.distrusts_signals |= matches!(claim.phase, Phase::Placing);
+                claim.distrusts_signals |= matches!(claim.phase, Phase::Placing { .. });
                 (claim.failure, claim.found_taken) = (Some(failure.clone()), false);
                 if !failure.is_transient() {
                     self.fail_queue(lane, |_| true, failure.into());
@@ -276,7 +288,7 @@ impl Table {
     fn on_granted_signal(&mut self, index: usize, grant: u64) {
         let claim = &mut self.claims[index];
         match claim.phase {
-            Phase::Placing if claim.placing => {
+            Phase::Placing { .. } if claim.placing => {
                 claim.early_signal = Some(EarlySignal::Granted(grant))
             }
             Phase::Waiting if !claim.distrusts_signals && claim.is_fresh_at(self.now) => {
@@ -284,7 +296,7 @@ impl Table {
                 // It entered on the short lease of a waiting claim.
                 self.send_now(index);
             }
-            Phase::Placing | Phase::Waiting => self.send_now(index),
+            Phase::Placing { .. } | Phase::Waiting => self.send_now(index),
             Phase::Granted(_) | Phase::Lost { .. } | Phase::Leaving { .. } => {}
         }
     }
@@ -292,8 +304,8 @@ impl Table {
     fn check(&mut self, index: usize) {
         let claim = &mut self.claims[index];
         match claim.phase {
-            Phase::Placing if claim.placing => claim.early_signal = Some(EarlySignal::Check),
-            Phase::Placing | Phase::Waiting | Phase::Granted(_) => self.send_now(index),
+            Phase::Placing { .. } if claim.placing => claim.early_signal = Some(EarlySignal::Check),
+            Phase::Placing { .. } | Phase::Waiting | Phase::Granted(_) => self.send_now(index),
             Phase::Leaving { .. } if claim.send_at.is_some() => self.send_now(index),
             Phase::Lost { .. } | Phase::Leaving { .. } => {}
         }
@@ -305,6 +317,7 @@ impl Table {
             let claim = &mut self.claims[index];
             claim.distrusts_signals = true;
             claim.placing = false;
+            self.report_failed_release(index, StoreError::transient("its runtime shut down"));
             self.send_now(index);
         }
     }

@@ -9,7 +9,11 @@ use std::{hash::BuildHasher, time::Duration};
 use smallvec::SmallVec;
 use smol_str::SmolStr;
 
-use super::{Table, claim::Phase, queue::Queue};
+use super::{
+    Table,
+    claim::Phase,
+    queue::{Heard, Queue},
+};
 use crate::{
     locker::{Error, Options},
     store::{Mode, StoreError},
@@ -141,15 +145,20 @@ impl Table {
     fn refuse_hopeless_tries(&mut self, index: usize) {
         let lane = &self.lanes[index];
         let Some(front) = lane.queue.first().filter(|_| lane.queue.has_tries()) else { return };
-        let only_mode = match lane.asking.first() {
+        let refused_try = match lane.asking.first().map(|&claim| &self.claims[claim]) {
             _ if lane.turn.is_some() => None,
-            // One refused try says nothing about tries in another mode.
-            Some(&claim) if lane.asking.iter().all(|&claim| self.claims[claim].found_taken) => {
-                self.spots[front].is_try.then_some(self.claims[claim].mode)
+            Some(claim) if lane.asking.iter().all(|&claim| self.claims[claim].found_taken) => {
+                let was_try = self.spots[front].is_try && !matches!(claim.phase, Phase::Waiting);
+                was_try.then_some(claim.mode)
             }
             _ => return,
         };
-        let hopeless = |&spot: &usize| only_mode.is_none_or(|m| self.options_at(spot).mode == m);
+        // A refused try says nothing about later ones, or about those in another mode.
+        let hopeless = |&spot: &usize| {
+            refused_try.is_none_or(|mode| {
+                self.spots[spot].heard == Heard::Refusal && self.options_at(spot).mode == mode
+            })
+        };
         let tries: SmallVec<[usize; 4]> = lane.queue.tries(&self.spots).filter(hopeless).collect();
         for spot in tries {
             self.refuse_try(index, spot);

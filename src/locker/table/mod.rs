@@ -36,10 +36,13 @@ pub(super) use self::{
     ticket::{Admission, Admissions},
 };
 use super::{Error, Settings, telemetry::Event, validity::Validity};
-use crate::store::{Capabilities, InstanceId};
+use crate::store::{Capabilities, InstanceId, StoreError};
 
 /// Room for this many entries is kept when the table falls idle.
 const SPARE_ROOM: usize = 4096;
+
+/// Hears of a failed release. Dropping it says that the key was released or passed on.
+pub(super) type Confirm = tokio::sync::oneshot::Sender<StoreError>;
 
 pub(super) struct Table {
     instance: InstanceId,
@@ -79,6 +82,7 @@ enum Timer {
 pub(super) struct Effects {
     pub wakers: SmallVec<[Waker; 1]>,
     pub cut_short: Vec<Arc<Validity>>,
+    pub confirmations: Vec<(Confirm, Option<StoreError>)>,
     pub events: Vec<Event>,
 }
 
@@ -124,8 +128,11 @@ impl Table {
     }
 
     pub fn take_effects(&mut self) -> Option<Effects> {
-        let Effects { wakers, cut_short, events } = &self.effects;
-        let none = wakers.is_empty() && cut_short.is_empty() && events.is_empty();
+        let Effects { wakers, cut_short, confirmations, events } = &self.effects;
+        let none = wakers.is_empty()
+            && cut_short.is_empty()
+            && confirmations.is_empty()
+            && events.is_empty();
         (!none).then(|| std::mem::take(&mut self.effects))
     }
 

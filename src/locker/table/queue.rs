@@ -9,8 +9,17 @@ pub(super) struct Spot {
     pub part: usize,
     /// Stays only until it is known whether the key is free.
     pub is_try: bool,
+    pub heard: Heard,
     previous: Option<usize>,
     next: Option<usize>,
+}
+
+/// What has passed between lane and store since a try arrived. An older answer does not refuse it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) enum Heard {
+    Nothing,
+    Question,
+    Refusal,
 }
 
 /// The ends of a list whose entries live in a slab that all lanes share.
@@ -42,7 +51,9 @@ impl Queue {
         part: usize,
         is_try: bool,
     ) -> usize {
-        let spot = spots.insert(Spot { ticket, part, is_try, previous: self.last, next: None });
+        let (previous, next) = (self.last, None);
+        let spot =
+            spots.insert(Spot { ticket, part, is_try, heard: Heard::Nothing, previous, next });
         match self.last.replace(spot) {
             Some(previous) => spots[previous].next = Some(spot),
             None => self.first = Some(spot),
@@ -70,6 +81,19 @@ impl Queue {
     /// Turns a try into a spot that waits.
     pub fn stay(&mut self, spots: &mut Slab<Spot>, spot: usize) {
         self.tries -= usize::from(std::mem::take(&mut spots[spot].is_try));
+    }
+
+    /// Moves the spots that have heard `before` on to `now`.
+    pub fn hear(&self, spots: &mut Slab<Spot>, before: Heard, now: Heard) {
+        let mut cursor = self.last.filter(|_| self.has_tries());
+        while let Some(spot) = cursor.map(|spot| &mut spots[spot])
+            && spot.heard < now
+        {
+            if spot.heard == before {
+                spot.heard = now;
+            }
+            cursor = spot.previous;
+        }
     }
 
     pub fn iter(&self, spots: &Slab<Spot>) -> impl Iterator<Item = usize> {

@@ -6,16 +6,19 @@
 
 use std::{
     sync::Arc,
-    task::{Poll, Waker},
+    task::{Context, Poll, Waker, ready},
     time::Duration,
 };
 
 use crate::locker::clock::Moment;
+use futures_util::FutureExt;
 use smallvec::SmallVec;
 use smol_str::SmolStr;
+use tokio::sync::oneshot;
 
-use super::{Table, Timer};
+use super::{Table, Timer, claim::Phase};
 use crate::locker::{Error, Options, clock::FOREVER, validity::Validity};
+use crate::store::StoreError;
 
 /// A store that leaves a question open for this long, or for half the wait, is not merely busy.
 const SILENCE: Duration = Duration::from_millis(500);
@@ -30,6 +33,8 @@ pub(super) struct Ticket {
     deadline: Moment,
     timer_is_set: bool,
     failure: Option<Error>,
+    /// Releases that must be done before the failure is told.
+    releases: Vec<oneshot::Receiver<StoreError>>,
     waker: Option<Waker>,
 }
 
@@ -103,6 +108,7 @@ impl Table {
             deadline: self.now + wait,
             timer_is_set: false,
             failure: None,
+            releases: Vec::new(),
             waker: None,
         });
         if self.closed && !nested {
@@ -117,6 +123,10 @@ impl Table {
 
     /// Takes the outcome of a request, or arranges for `waker` to hear of it.
     pub fn collect(&mut self, index: usize, waker: &Waker) -> Poll<Result<Admissions, Error>> {
+        while let Some(release) = self.tickets[index].releases.last_mut() {
+            let _ = ready!(release.poll_unpin(&mut Context::from_waker(waker)));
+            self.tickets[index].releases.pop();
+        }
         if let Some(failure) = self.tickets[index].failure.take() {
             self.tickets.remove(index);
             return Poll::Ready(Err(failure));
@@ -198,10 +208,32 @@ impl Table {
     pub(super) fn refuse_try(&mut self, lane: usize, spot: usize) {
         let (ticket, part) = (self.spots[spot].ticket, self.spots[spot].part);
         if self.tickets[ticket].options.wait.is_never() {
+            self.await_releases(ticket, part);
             return self.fail(ticket, Error::Busy);
         }
         self.lanes[lane].queue.stay(&mut self.spots, spot);
         self.give_back(ticket, part + 1);
+    }
+
+    /// Holds back the refusal of a set that does not wait until the keys that it won, or may yet
+    /// win, are free again. Otherwise its client's next request could be refused because of them.
+    fn await_releases(&mut self, index: usize, refused: usize) {
+        let Ticket { parts, releases, .. } = &mut self.tickets[index];
+        for (_, part) in parts.iter().enumerate().filter(|&(part, _)| part != refused) {
+            let lane = &self.lanes[part.lane];
+            let claim = match &part.state {
+                PartState::Admitted(admission) => Some(admission.claim),
+                _ => lane.asking.first().copied().filter(|_| lane.queue.len() == 1),
+            };
+            if let Some(claim) = claim.map(|claim| &mut self.claims[claim])
+                && claim.confirm.is_none()
+                && !matches!(claim.phase, Phase::Lost { .. })
+            {
+                let (confirm, release) = oneshot::channel();
+                claim.confirm = Some(confirm);
+                releases.push(release);
+            }
+        }
     }
 
     pub(super) fn on_wait_over(&mut self, index: usize) {
@@ -217,7 +249,7 @@ impl Table {
         self.fail(index, trouble.map_or(Error::Busy, Error::Unavailable));
     }
 
-    pub(super) fn fail(&mut self, index: usize, failure: Error) {
+    pub fn fail(&mut self, index: usize, failure: Error) {
         self.dissolve(index);
         let ticket = &mut self.tickets[index];
         ticket.failure.get_or_insert(failure);

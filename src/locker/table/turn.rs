@@ -7,16 +7,15 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::locker::clock::Moment;
-use tokio::sync::oneshot;
 
 use super::{
-    Admission, Table,
+    Admission, Confirm, Table,
     claim::{Claim, Phase},
     lane::Lane,
 };
 use crate::{
     locker::{Options, telemetry::Event, validity::Validity},
-    store::{Mode, StoreError},
+    store::Mode,
 };
 
 /// Long enough to dwarf a hand-off between instances, short enough that none waits long.
@@ -117,7 +116,7 @@ impl Table {
             self.lanes[lane].turn.take_if(|turn| *turn == index);
             return self.retire(index);
         }
-        self.claims[index].confirm = None;
+        self.answer_release(index, None);
         let claim = &self.claims[index];
         if let Phase::Granted(turn) = &claim.phase
             && turn.has_only_readers(claim)
@@ -158,14 +157,14 @@ impl Table {
         self.set_timer(index);
     }
 
-    /// Ends one hold. `confirm` is dropped when the key is released or passed on.
-    pub fn vacate(&mut self, index: usize, confirm: Option<oneshot::Sender<StoreError>>) {
+    /// Ends one hold.
+    pub fn vacate(&mut self, index: usize, confirm: Option<Confirm>) {
         let claim = &mut self.claims[index];
         let lane = claim.lane;
         match &mut claim.phase {
             Phase::Granted(turn) => {
                 (turn.holders, turn.has_writer) = (turn.holders - 1, false);
-                claim.confirm = confirm;
+                claim.confirm = confirm.or(claim.confirm.take());
                 let Lane { turn, vacant, .. } = &mut self.lanes[lane];
                 if *turn != Some(index) && !vacant.contains(&index) {
                     vacant.push(index);

@@ -70,6 +70,10 @@ pub(super) struct Step<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(
+    not(feature = "etcd"),
+    allow(dead_code, reason = "ZooKeeper tracks these fields itself")
+)]
 pub(super) enum Change {
     Remove,
     /// Adds the node unless it is there, and may leave out a try that is sure to be refused.

@@ -193,3 +193,34 @@ impl Standings {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn news_of_a_grant_that_comes_after_the_lease_is_only_a_hint() {
+        let node = |serial| {
+            let claim = ClaimId { instance: InstanceId(serial), serial };
+            Node { claim, mode: Mode::Exclusive, place: serial }
+        };
+        let (holder, waiter, lease) = (node(1), node(2), Duration::from_secs(1));
+        let claim = waiter.claim;
+        for (delay, expected) in
+            [(lease / 2, Signal::Granted { claim, grant: 7 }), (lease, Signal::Check(claim))]
+        {
+            let mut standings = Standings::default();
+            let (listener, mut signals) = Listener::new(claim.instance, lease);
+            standings.add_listener(listener);
+            let (op, now) =
+                (Op::new(Action::Queue, "key", claim, waiter.mode, lease), Instant::now());
+            let kept = Kept { node: waiter, grant: 7, lease, until: now + lease };
+            let step = standings.first_step(&op);
+            standings.judge(step, Some((kept, &mut vec![holder, waiter])), now).unwrap();
+
+            tokio::time::advance(delay).await;
+            standings.line_changed("key", &[waiter]);
+            assert_eq!(signals.try_recv(), Ok(expected));
+        }
+    }
+}

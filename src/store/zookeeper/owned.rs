@@ -114,7 +114,9 @@ impl Owned {
 
         placing().for_each(|step| self.doubt(step));
         let Some(nodes) = writes::bundle(session, &bundle).await? else {
-            placing().for_each(|step| drop(self.claims.remove(&key(step.op))));
+            for step in placing() {
+                self.claims.remove(&key(step.op));
+            }
             self.paused_rounds = PAUSE_AFTER_CONTENTION;
             return Ok(Settled::new());
         };

@@ -74,3 +74,22 @@ async fn mistakes_are_named_and_absent_replicas_are_still_waited_for() {
     eventually("the replicas are gone", alone).await;
     assert_names(failure("", "").await, "replicas acknowledged");
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn sentinels_and_data_nodes_each_have_their_own_user() {
+    let setup =
+        Setup { password: Some("data"), sentinel_password: Some("watch"), ..Setup::default() };
+    let servers = Sentinel::start(&setup).await;
+    let rule = crate::suites::documented_acl() + " +role";
+    servers.nodes[0].run(&rule.split_whitespace().collect::<Vec<_>>()).await;
+    let asker = &servers.sentinels[0];
+    asker.run(&["ACL", "SETUSER", "asker", "on", ">a+b", "+role", "+sentinel|masters"]).await;
+
+    let client = Client::new(&format!(
+        "redis+sentinel://locks:secret@{}/{SERVICE}/2?sentinel_username=asker&sentinel_password=a+b",
+        asker.address(),
+    ));
+    client.wake_up(&mut client.listen(), "lock:key").await;
+    assert!(servers.nodes[0].says(&["INFO", "keyspace"], "db2:").await);
+}

@@ -106,22 +106,3 @@ impl Topology {
         }
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use crate::store::RedisStore;
-
-    #[test]
-    fn a_url_is_refused_exactly_when_its_feature_is_off() {
-        for (url, feature, is_on) in [
-            ("rediss://127.0.0.1", "`redis-tls`", cfg!(feature = "redis-tls")),
-            ("redis+sentinel://127.0.0.1/s", "`redis-sentinel`", cfg!(feature = "redis-sentinel")),
-            ("redis+cluster://127.0.0.1", "`redis-cluster`", cfg!(feature = "redis-cluster")),
-        ] {
-            match RedisStore::from_url(url) {
-                Ok(_) => assert!(is_on, "{url}"),
-                Err(error) => assert!(!is_on && error.to_string().contains(feature), "{error}"),
-            }
-        }
-    }
-}

@@ -37,9 +37,6 @@ const LONG: Duration = Duration::from_secs(40);
 /// A lease that cases wait out. Not whole seconds, to catch a store that rounds down.
 const SHORT: Duration = Duration::from_millis(1500);
 
-/// How often a case may start, if the machine keeps stalling for longer than a lease.
-const STARTS: usize = 4;
-
 type Leftovers = Box<dyn Fn() -> LocalBoxFuture<'static, usize>>;
 
 /// The conformance cases, aimed at one backend.
@@ -123,28 +120,12 @@ impl Suite {
     }
 
     async fn run_case(&self, Case { name, run, .. }: &Case) -> Result<(), String> {
-        let mut starts = 1;
-        loop {
-            let world = World::new(&self.factory);
-            let outcome = AssertUnwindSafe(run(&world)).catch_unwind().await;
-            let lapsed = world.a_lease_lapsed();
-            let cleaned = AssertUnwindSafe(world.clean_up()).catch_unwind().await;
-            match outcome.and(cleaned) {
-                Ok(()) => {
-                    println!("{name} ... ok");
-                    return Ok(());
-                }
-                // The store was within its rights to drop a claim, so the case proved nothing.
-                Err(_) if lapsed && starts < STARTS => {
-                    println!("{name} ... starts over, because a lease ran out under it");
-                    starts += 1;
-                }
-                Err(panic) => {
-                    println!("{name} ... FAILED");
-                    return Err(format!("{name}: {}", message(&*panic)));
-                }
-            }
-        }
+        let world = World::new(&self.factory);
+        let outcome = AssertUnwindSafe(run(&world)).catch_unwind().await;
+        let hint = if world.a_lease_lapsed() { " (a lease ran out under the case)" } else { "" };
+        let outcome = outcome.and(AssertUnwindSafe(world.clean_up()).catch_unwind().await);
+        println!("{name} ... {}", if outcome.is_ok() { "ok" } else { "FAILED" });
+        outcome.map_err(|panic| format!("{name}: {}{hint}", message(&*panic)))
     }
 }
 

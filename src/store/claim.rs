@@ -134,6 +134,9 @@ pub struct Op {
     pub mode: Mode,
     /// How long the claim lasts from now if it is granted. Whole milliseconds.
     pub lease: Duration,
+    /// For an [`Action::Try`] that is repeated when refused, how long its request has been trying,
+    /// under any id. A store without queues can use it to wake and favour the longest waiter.
+    pub waited: Option<Duration>,
 }
 
 impl Op {
@@ -149,7 +152,7 @@ impl Op {
         mode: Mode,
         lease: Duration,
     ) -> Self {
-        Self { name, action, claim, mode, lease }
+        Self { name, action, claim, mode, lease, waited: None }
     }
 
     /// The key's full name, prefix included.

@@ -15,12 +15,14 @@ mod ledger;
 mod listener;
 mod memory;
 mod open;
+#[cfg(feature = "redis")]
+mod redis;
+#[cfg(feature = "redis")]
+mod redlock;
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 mod sql;
 #[cfg(feature = "zookeeper")]
 mod zookeeper;
-#[cfg(feature = "redis")]
-mod redis;
 
 use std::time::Duration;
 
@@ -34,14 +36,16 @@ pub use self::ledger::{Claim, Ledger, next_grant};
 pub use self::listener::{Listener, Signal};
 pub use self::memory::MemoryStore;
 pub(crate) use self::open::open;
+#[cfg(feature = "redis")]
+pub use self::redis::RedisStore;
+#[cfg(feature = "redis")]
+pub use self::redlock::RedlockStore;
 #[cfg(feature = "mysql")]
 pub use self::sql::MySqlStore;
 #[cfg(feature = "postgres")]
 pub use self::sql::PostgresStore;
 #[cfg(feature = "zookeeper")]
 pub use self::zookeeper::ZooKeeperStore;
-#[cfg(feature = "redis")]
-pub use self::redis::RedisStore;
 
 /// The longest name, in bytes, that a locker asks a store to lock: prefix, resource and id.
 pub const MAX_NAME_LEN: usize = 1400;

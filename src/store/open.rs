@@ -11,6 +11,8 @@ const FEATURES: &[(&str, &str)] = &[
     ("redis+cluster", "redis-cluster"),
     ("rediss+cluster", "redis-cluster"),
     ("redlock", "redis"),
+    ("redis+redlock", "redis"),
+    ("rediss+redlock", "redis-tls"),
     ("postgres", "postgres"),
     ("postgresql", "postgres"),
     ("mysql", "mysql"),
@@ -41,6 +43,10 @@ pub(crate) fn open(url: &str) -> Result<Box<dyn Store>, StoreError> {
         #[cfg(feature = "redis")]
         "redis" | "rediss" | "redis+sentinel" | "rediss+sentinel" | "redis+cluster"
         | "rediss+cluster" => Ok(Box::new(super::RedisStore::from_url(&url)?)),
+        #[cfg(feature = "redis")]
+        "redlock" | "redis+redlock" | "rediss+redlock" => {
+            Ok(Box::new(super::RedlockStore::from_url(&url)?))
+        }
         _ => Err(unsupported(&scheme)),
     }
 }

@@ -101,7 +101,9 @@ impl Table {
         };
         claim.was_sent = true;
         claim.placing = matches!(action, Action::Try | Action::Queue);
-        let op = Op::named(action, lane.name.clone(), claim.id, claim.mode, claim.lease.length());
+        let mut op =
+            Op::named(action, lane.name.clone(), claim.id, claim.mode, claim.lease.length());
+        op.waited = (action == Action::Try && front_waits).then(|| self.now - claim.made_at);
         let while_granted = matches!(claim.phase, Phase::Granted(_));
         let receipt = Receipt { claim: claim.id, action, sent_at: self.now, while_granted };
         if action == Action::Renew {

@@ -142,7 +142,7 @@ fn write_terms(text: &mut String, op: &Op) {
 }
 
 /// What `Display` writes, without the cost of a formatter.
-fn hex(claim: ClaimId) -> [u8; 32] {
+pub(super) fn hex(claim: ClaimId) -> [u8; 32] {
     let halves = [claim.instance.0, claim.serial];
     std::array::from_fn(|index| {
         b"0123456789abcdef"[(halves[index / 16] >> (60 - 4 * (index % 16))) as usize & 15]

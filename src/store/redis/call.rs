@@ -11,9 +11,9 @@ pub(super) struct Script {
 }
 
 macro_rules! script {
-    ($file:literal) => {{
+    ($($file:literal),+) => {{
         const SOURCE: &str =
-            concat!(include_str!("counter.lua"), include_str!("line.lua"), include_str!($file));
+            concat!(include_str!("counter.lua"), include_str!("line.lua"), $(include_str!($file)),+);
         let hash = || redis::Script::new(SOURCE).get_hash().to_owned();
         Script { source: SOURCE, hash: LazyLock::new(hash) }
     }};
@@ -21,6 +21,7 @@ macro_rules! script {
 
 pub(super) static CLAIMS: Script = script!("claims.lua");
 pub(super) static ADMIN: Script = script!("admin.lua");
+pub(super) static VOTES: Script = script!("../redlock/wants.lua", "../redlock/votes.lua");
 
 /// A set of keys that one script may touch together: a cluster's slot, or a whole database.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -24,14 +24,17 @@ local last, first, closed_until = string.match(call('GET', KEYS[1]) or '', '^(%d
 local reply = { tonumber(last) or 0, 0 }
 closed_until = tonumber(closed_until) or 0
 
-local function number_above(floor)
-  if not now then read_clock() end
-  local number = math.max(floor + 1, micros)
+local function write_number(number)
   local text = digits(number)
   local closed = closed_until > micros and digits(closed_until) or '0'
   call('SET', KEYS[1], text .. ' ' .. (first or text) .. ' ' .. closed)
   reply[1], first = number, first or text
   return text
+end
+
+local function number_above(floor)
+  if not now then read_clock() end
+  return write_number(math.max(floor + 1, micros))
 end
 
 local function next_number()

@@ -50,8 +50,9 @@ impl History {
         self.usual_lease.fetch_max(lease.as_millis() as u64, Relaxed);
     }
 
-    pub(super) fn note_leases(&self, batch: &[Op]) {
-        let leases = batch.iter().filter(|op| op.action != Action::Withdraw).map(|op| op.lease);
+    pub(super) fn note_leases<'a>(&self, batch: impl IntoIterator<Item = &'a Op>) {
+        let leases =
+            batch.into_iter().filter(|op| op.action != Action::Withdraw).map(|op| op.lease);
         if let Some(longest) = leases.max() {
             let end = self.now().saturating_add(longest.as_millis() as u64 + 1);
             self.leases_end.fetch_max(end, Relaxed);

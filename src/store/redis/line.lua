@@ -66,7 +66,8 @@ local function may_join(key, mode)
   if not key.holder then return true end
   if mode == 'x' or mode ~= key.mode then return false end
   if mode == 's' then return true end
-  return (key.holder == GROUP and call('ZCOUNT', key.line, 0, '+inf') or 1) < tonumber(mode)
+  local holders = key.holder == GROUP and call('ZCOUNT', key.line, 0, '+inf') or 1
+  return holders + (key.promised or 0) < tonumber(mode)
 end
 
 local function grant(key, id, mode, expiry)

@@ -19,6 +19,7 @@ mod sentinel;
 mod tls;
 mod topology;
 mod url;
+mod voting;
 mod wakeups;
 
 use std::{fmt, sync::Arc};

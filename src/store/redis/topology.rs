@@ -23,6 +23,7 @@ pub(super) enum Topology {
 impl Topology {
     pub(super) fn new(url: &RedisUrl, policy: &Arc<Policy>) -> Result<Self, StoreError> {
         let source = match url.kind {
+            Kind::Redlock => return Err(StoreError::permanent("this URL is for `RedlockStore`")),
             Kind::Single => Source::Fixed(Dialer::Client(url.client(&url.servers[0])?.into())),
             #[cfg(feature = "redis-sentinel")]
             Kind::Sentinel => {

@@ -15,6 +15,7 @@ pub(super) enum Kind {
     Single,
     Sentinel,
     Cluster,
+    Redlock,
 }
 
 #[derive(Clone, Default)]
@@ -38,6 +39,8 @@ impl RedisUrl {
             (transport @ ("redis" | "rediss"), "") => (transport, Kind::Single),
             (transport @ ("redis" | "rediss"), "sentinel") => (transport, Kind::Sentinel),
             (transport @ ("redis" | "rediss"), "cluster") => (transport, Kind::Cluster),
+            (transport @ ("redis" | "rediss"), "redlock") => (transport, Kind::Redlock),
+            ("redlock", "") => ("redis", Kind::Redlock),
             _ => {
                 return Err(invalid(
                     "its scheme is not `redis` or `rediss`, `+sentinel`, `+cluster`",

@@ -107,8 +107,11 @@ impl RedisStore {
         }
     }
 
-    /// Reads `<claim>/<grant>` or `<claim>`.
+    /// Reads `<claim>/<grant>`, `<claim>`, or Redlock's `=<name>`.
     fn signal(&self, message: &[u8]) -> Option<Signal> {
+        if let Some(name) = message.strip_prefix(b"=") {
+            return Some(Signal::Freed(str::from_utf8(name).ok()?.to_owned()));
+        }
         let mut parts = str::from_utf8(message).ok()?.split('/');
         let claim = parts.next()?.parse().ok()?;
         Some(match parts.next() {

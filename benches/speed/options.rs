@@ -7,7 +7,7 @@ use clap::Parser;
 use crate::groups::{HEADLINES, SOAK};
 
 const USUAL_SECONDS: f64 = 0.5;
-const QUICK_SECONDS: f64 = 0.14;
+const QUICK_SECONDS: f64 = 0.13;
 
 /// Measures tower-lock beside its peers.
 #[derive(Clone, Default, Parser)]

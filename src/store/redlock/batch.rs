@@ -41,8 +41,12 @@ impl RedlockStore {
         let (mut claims, mut follow_ups) = (self.claims.lock(), Vec::new());
         for (index, (verdict, number)) in outcomes.into_iter().enumerate() {
             let (step, op) = (&ballot.steps[index], &batch[positions[index]]);
-            let has_won = matches!(verdict, Ok(Verdict::Won { .. }));
-            if step.op.action == Action::Try && !has_won && claims.abandon(op.claim, step) {
+            let is_minority = match (step.op.action, &verdict) {
+                (Action::Withdraw, _) | (_, Ok(Verdict::Won { .. })) => false,
+                (Action::Renew, verdict) => verdict.is_ok(),
+                (Action::Try | Action::Queue, _) => claims.abandon(op.claim, step),
+            };
+            if is_minority {
                 follow_ups.push((index, step.with_action(Action::Withdraw)));
             }
             replies[positions[index]] = verdict.map(|verdict| match verdict {

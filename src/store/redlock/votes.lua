@@ -161,7 +161,10 @@ end
 local function apply(index, terms, has_line)
   local key = load(KEYS[index + 1], KEYS[count + index + 1], has_line)
   drop_expired_holders(key)
-  return actions[terms.action](key, ARGV[6 + count + index], terms)
+  local status, value = actions[terms.action](key, ARGV[6 + count + index], terms)
+  -- Only wants can be left in the line of a key that nobody holds.
+  if key.has_line and not key.holder then call('PEXPIRE', key.line, WANT_LASTS) end
+  return status, value
 end
 
 -- One bad key fails alone.

@@ -32,7 +32,7 @@ async fn a_bare_majority_conforms() {
     nodes.until_count_with("tower-lock:_grants:founders", 5).await;
     nodes[0].freeze();
     nodes[3].kill();
-    Suite::from_url(nodes.url()).concurrency(8).run().await;
+    Suite::from_url(nodes.url()).run().await;
 }
 
 #[tokio::test]

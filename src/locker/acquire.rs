@@ -4,7 +4,8 @@ use std::{
     fmt,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use super::clock::Moment;
@@ -16,7 +17,7 @@ use super::{
     Error, Guard, Hold, Key, Lease, Locker, Options, Wait,
     seat::{Seat, Seats},
     table::{Admissions, Table},
-    telemetry::{Meters, Outcome},
+    telemetry::Outcome,
 };
 use crate::store::Mode;
 
@@ -44,7 +45,8 @@ pub struct Acquire {
 
 impl Acquire {
     pub(super) fn new(locker: &Locker, keys: impl IntoIterator<Item = Key>) -> Self {
-        let wanted = keys.into_iter().map(|key| (locker.name_of(&key), key)).collect();
+        let mut wanted = Wanted::new();
+        keys.into_iter().for_each(|key| wanted.push((locker.name_of(&key), key)));
         Self { locker: locker.clone(), wanted, options: locker.options(), owner: None }
     }
 
@@ -124,109 +126,95 @@ impl IntoFuture for Acquire {
     type IntoFuture = Locking;
 
     fn into_future(self) -> Locking {
-        Locking { request: self, reentered: Seats::new(), state: State::New }
+        Locking { request: Some(self), reentered: Seats::new(), waiting: None }
     }
 }
 
 /// The future of an [`Acquire`].
 #[must_use = "futures do nothing unless they are polled"]
 pub struct Locking {
-    request: Acquire,
+    request: Option<Acquire>,
     reentered: Seats,
-    state: State,
+    waiting: Option<Waiting>,
 }
 
-enum State {
-    New,
-    Waiting { ticket: usize, since: Moment, meters: Meters, span: Span },
-    Done,
+struct Waiting {
+    ticket: usize,
+    since: Moment,
+    span: Span,
 }
 
 impl Future for Locking {
     type Output = Result<Guard, Error>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = &mut *self;
-        let ticket = match this.state {
-            State::New => return this.begin(cx),
-            State::Waiting { ticket, .. } => ticket,
-            State::Done => panic!("`Locking` was polled after it finished"),
+        let Self { request, reentered, waiting } = &mut *self;
+        let asked = request.as_mut().expect("`Locking` was polled after it finished");
+        let outcome = match waiting {
+            None => ready!(asked.begin(reentered, waiting, cx)),
+            Some(wait) => {
+                let engine = asked.locker.engine();
+                let (_, now, outcome) = engine.poll_ticket(|_| wait.ticket, cx.waker());
+                let outcome = ready!(outcome);
+                asked.report(&wait.span, outcome_of(&outcome), Some(now - wait.since));
+                *waiting = None;
+                outcome.map(|admissions| (admissions, Some(now)))
+            }
         };
-        let (_, now, outcome) = this.request.locker.engine().poll_ticket(|_| ticket, cx.waker());
-        outcome.map(|outcome| {
-            let meters = this.end_wait(outcome_of(&outcome), now).expect("it was waiting");
-            this.finish(outcome, Some((meters, now)))
-        })
+        let request = request.take().expect("it was there a moment ago");
+        Poll::Ready(request.finish(std::mem::take(reentered), outcome))
     }
 }
 
-impl Locking {
-    fn begin(&mut self, cx: &mut Context<'_>) -> Poll<Result<Guard, Error>> {
-        self.state = State::Done;
-        let resource = self.request.wanted.first().map(|(_, key)| key.resource());
-        let prepared = self.request.prepare();
-        let engine = self.request.locker.engine();
-        match prepared {
-            Ok(reentered) => self.reentered = reentered,
-            Err(error) => {
-                if let Some(resource) = resource {
-                    engine.telemetry.meters(resource).wait_ended(Outcome::Invalid, None);
-                }
-                return Poll::Ready(Err(error));
-            }
-        }
-        let Some((name, key)) = self.request.wanted.first() else {
-            return Poll::Ready(self.finish(Ok(Admissions::new()), None));
+/// The keys that the table gave, and when, if it was asked.
+type Entry = Result<(Admissions, Option<Moment>), Error>;
+
+impl Acquire {
+    fn begin(
+        &mut self,
+        reentered: &mut Seats,
+        waiting: &mut Option<Waiting>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Entry> {
+        let prepared = self.prepare();
+        *reentered =
+            prepared.inspect_err(|_| self.report(&Span::none(), Outcome::Invalid, None))?;
+        let Some((name, key)) = self.wanted.first() else {
+            return Poll::Ready(Ok((Admissions::new(), None)));
         };
-        let (resource, name) = (key.resource(), name.as_str());
-        let meters = engine.telemetry.meters(resource);
-        let span = tracing::info_span!("lock.wait", resource, key = name, outcome = Empty);
-        let (ticket, now, outcome) =
-            engine.poll_ticket(|table| self.request.request(table), cx.waker());
+        let (engine, resource, key) = (self.locker.engine(), key.resource(), name.as_str());
+        let span = tracing::info_span!("lock.wait", resource, key, outcome = Empty);
+        let (ticket, now, outcome) = engine.poll_ticket(|table| self.request(table), cx.waker());
         let Poll::Ready(outcome) = outcome else {
-            meters.wait_began();
-            self.state = State::Waiting { ticket, since: now, meters, span };
+            engine.telemetry.meters(resource).wait_began();
+            *waiting = Some(Waiting { ticket, since: now, span });
             return Poll::Pending;
         };
-        span.record("outcome", outcome_of(&outcome).label());
-        meters.wait_ended(outcome_of(&outcome), None);
-        Poll::Ready(self.finish(outcome, Some((meters, now))))
+        self.report(&span, outcome_of(&outcome), None);
+        Poll::Ready(outcome.map(|admissions| (admissions, Some(now))))
     }
 
-    fn end_wait(&mut self, outcome: Outcome, now: Moment) -> Option<Meters> {
-        let State::Waiting { since, meters, span, .. } =
-            std::mem::replace(&mut self.state, State::Done)
-        else {
-            return None;
-        };
+    fn report(&self, span: &Span, outcome: Outcome, waited: Option<Duration>) {
         span.record("outcome", outcome.label());
-        meters.wait_ended(outcome, Some(now - since));
-        Some(meters)
+        if let Some((_, key)) = self.wanted.first() {
+            self.locker.engine().telemetry.meters(key.resource()).wait_ended(outcome, waited);
+        }
     }
 
-    fn finish(
-        &mut self,
-        outcome: Result<Admissions, Error>,
-        timing: Option<(Meters, Moment)>,
-    ) -> Result<Guard, Error> {
-        let admissions = outcome.inspect_err(|_| self.leave_reentered())?;
-        let Acquire { locker, wanted, options, owner } = &mut self.request;
-        let mut seats = std::mem::take(&mut self.reentered);
+    fn finish(self, mut seats: Seats, entry: Entry) -> Result<Guard, Error> {
+        let Self { locker, wanted, options, owner } = self;
+        let (admissions, entered_at) =
+            entry.inspect_err(|_| _ = Seat::leave_all(&seats, &locker, || None))?;
         let is_mixed = !seats.is_empty() && !wanted.is_empty();
-        seats.extend(std::iter::zip(wanted.drain(..), admissions).map(
-            |((name, key), admission)| Arc::new(Seat::new(name, key, options.mode, admission)),
-        ));
-        seats.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        let guard = Guard::new(Hold::new(locker.clone(), seats, owner.take()), timing);
+        for ((name, key), admission) in std::iter::zip(wanted, admissions) {
+            seats.push(Arc::new(Seat::new(name, key, options.mode, admission)));
+        }
+        if is_mixed {
+            seats.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        }
+        let guard = Guard::new(Hold::new(locker, seats, owner), entered_at);
         // A re-entered key may have been lost during the wait for the others.
         if is_mixed && !guard.is_held() { Err(Error::Lost) } else { Ok(guard) }
-    }
-
-    fn leave_reentered(&mut self) {
-        let seats = std::mem::take(&mut self.reentered);
-        if !seats.is_empty() {
-            Seat::leave_all(&seats, &self.request.locker, || None);
-        }
     }
 }
 
@@ -236,13 +224,13 @@ fn outcome_of(outcome: &Result<Admissions, Error>) -> Outcome {
 
 impl Drop for Locking {
     fn drop(&mut self) {
-        if let State::Waiting { ticket, .. } = self.state {
-            let now = self.request.locker.engine().change(|table| {
-                table.cancel(ticket);
+        if let (Some(request), Some(wait)) = (&self.request, &self.waiting) {
+            let now = request.locker.engine().change(|table| {
+                table.cancel(wait.ticket);
                 table.now()
             });
-            self.end_wait(Outcome::Cancelled, now);
-            self.leave_reentered();
+            request.report(&wait.span, Outcome::Cancelled, Some(now - wait.since));
+            Seat::leave_all(&self.reentered, &request.locker, || None);
         }
     }
 }

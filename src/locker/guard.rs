@@ -7,7 +7,7 @@ use std::{
 use super::clock::Moment;
 use tokio::sync::oneshot;
 
-use super::{Error, Hold, seat::Seat, table::Confirm, telemetry::Meters};
+use super::{Error, Hold, seat::Seat, table::Confirm};
 
 /// Keeps a lock, and releases it when dropped: at once, from any thread, with or without a runtime.
 ///
@@ -17,14 +17,17 @@ use super::{Error, Hold, seat::Seat, table::Confirm, telemetry::Meters};
 pub struct Guard {
     hold: Hold,
     /// Absent for a mere re-entry, which metrics do not count.
-    timing: Option<(Meters, Moment)>,
+    entered_at: Option<Moment>,
     /// The task that is woken by a loss.
     watcher: Option<Waker>,
 }
 
 impl Guard {
-    pub(super) fn new(hold: Hold, timing: Option<(Meters, Moment)>) -> Self {
-        Self { hold, timing, watcher: None }
+    pub(super) fn new(hold: Hold, entered_at: Option<Moment>) -> Self {
+        if entered_at.is_some() {
+            hold.locker().engine().telemetry.meters(hold.key().resource()).hold_began();
+        }
+        Self { hold, entered_at, watcher: None }
     }
 
     /// A view of this hold that can be sent elsewhere. It does not keep the lock.
@@ -80,8 +83,9 @@ impl Guard {
             return;
         }
         let left_at = Seat::leave_all(self.seats(), self.locker(), confirm);
-        if let Some((meters, since)) = &self.timing {
-            meters.hold_ended(left_at.unwrap_or_else(|| self.clock().now()) - *since);
+        if let Some(entered_at) = self.entered_at {
+            let held = left_at.unwrap_or_else(|| self.clock().now()) - entered_at;
+            self.locker().engine().telemetry.meters(self.key().resource()).hold_ended(held);
         }
     }
 }

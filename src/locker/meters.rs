@@ -1,9 +1,8 @@
 //! The series that go to the `metrics` facade, looked up once for each resource.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::OnceLock, time::Duration};
 
 use metrics::{Counter, Gauge, Histogram, Unit, counter, gauge, histogram};
-use parking_lot::RwLock;
 use tokio::time::Instant;
 
 use super::telemetry::{Outcome, Trouble};
@@ -24,14 +23,14 @@ const TROUBLES: [(&str, &str); 4] = [
 ];
 
 pub(super) struct Telemetry {
-    by_resource: RwLock<BTreeMap<&'static str, Meters>>,
+    /// A list that only grows, so that requests on different threads write no shared memory.
+    first: OnceLock<Box<Meters>>,
     store_latency: Histogram,
 }
 
-#[derive(Clone)]
-pub(super) struct Meters(Arc<Series>);
-
-struct Series {
+pub(super) struct Meters {
+    resource: &'static str,
+    next: OnceLock<Box<Meters>>,
     acquisitions: [Counter; Outcome::LABELS.len()],
     troubles: [Counter; TROUBLES.len()],
     wait: Histogram,
@@ -51,14 +50,18 @@ impl Telemetry {
         for (name, description) in TROUBLES {
             metrics::describe_counter!(name, description);
         }
-        Self { by_resource: RwLock::default(), store_latency: histogram!(STORE_LATENCY) }
+        Self { first: OnceLock::new(), store_latency: histogram!(STORE_LATENCY) }
     }
 
-    pub fn meters(&self, resource: &'static str) -> Meters {
-        let known = self.by_resource.read().get(resource).cloned();
-        known.unwrap_or_else(|| {
-            self.by_resource.write().entry(resource).or_insert(Meters::new(resource)).clone()
-        })
+    pub fn meters(&self, resource: &'static str) -> &Meters {
+        let mut slot = &self.first;
+        loop {
+            let meters = slot.get_or_init(|| Box::new(Meters::new(resource)));
+            if meters.resource == resource {
+                return meters;
+            }
+            slot = &meters.next;
+        }
     }
 
     pub fn store_answered(&self, sent_at: Instant) {
@@ -69,7 +72,9 @@ impl Telemetry {
 impl Meters {
     /// Registers every series at zero, so that a rate sees the first failure too.
     fn new(resource: &'static str) -> Self {
-        Self(Arc::new(Series {
+        Self {
+            resource,
+            next: OnceLock::new(),
             acquisitions: Outcome::LABELS.map(
                 |outcome| counter!(ACQUISITIONS, "resource" => resource, "outcome" => outcome),
             ),
@@ -78,31 +83,32 @@ impl Meters {
             hold: histogram!(HOLD, "resource" => resource),
             waiters: gauge!(WAITERS, "resource" => resource),
             holds: gauge!(HOLDS, "resource" => resource),
-        }))
+        }
     }
 
     pub fn wait_began(&self) {
-        self.0.waiters.increment(1);
+        self.waiters.increment(1);
     }
 
     /// `waited` is `None` for a request that was answered at once, and so never began to wait.
     pub fn wait_ended(&self, outcome: Outcome, waited: Option<Duration>) {
-        self.0.acquisitions[outcome as usize].increment(1);
-        self.0.wait.record(waited.unwrap_or_default());
+        self.acquisitions[outcome as usize].increment(1);
+        self.wait.record(waited.unwrap_or_default());
         if waited.is_some() {
-            self.0.waiters.decrement(1);
+            self.waiters.decrement(1);
         }
-        if matches!(outcome, Outcome::Acquired) {
-            self.0.holds.increment(1);
-        }
+    }
+
+    pub fn hold_began(&self) {
+        self.holds.increment(1);
     }
 
     pub fn hold_ended(&self, held: Duration) {
-        self.0.holds.decrement(1);
-        self.0.hold.record(held);
+        self.holds.decrement(1);
+        self.hold.record(held);
     }
 
     pub fn count(&self, trouble: Trouble) {
-        self.0.troubles[trouble as usize].increment(1);
+        self.troubles[trouble as usize].increment(1);
     }
 }

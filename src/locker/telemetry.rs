@@ -62,7 +62,7 @@ pub(super) enum Trouble {
 }
 
 #[cfg(feature = "metrics")]
-pub(super) use super::meters::{Meters, Telemetry};
+pub(super) use super::meters::Telemetry;
 
 #[cfg(not(feature = "metrics"))]
 pub(super) struct Telemetry;
@@ -75,8 +75,8 @@ impl Telemetry {
     pub fn new() -> Self {
         Self
     }
-    pub fn meters(&self, _resource: &'static str) -> Meters {
-        Meters
+    pub fn meters(&self, _resource: &'static str) -> &Meters {
+        &Meters
     }
     pub fn store_answered(&self, _sent_at: Instant) {}
 }
@@ -85,6 +85,7 @@ impl Telemetry {
 impl Meters {
     pub fn wait_began(&self) {}
     pub fn wait_ended(&self, _outcome: Outcome, _waited: Option<Duration>) {}
+    pub fn hold_began(&self) {}
     pub fn hold_ended(&self, _held: Duration) {}
     pub fn count(&self, _trouble: Trouble) {}
 }

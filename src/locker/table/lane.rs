@@ -29,8 +29,6 @@ pub(super) struct Lane {
     pub queue: Queue,
     /// Claims that are not granted yet, oldest first.
     pub asking: SmallVec<[usize; 2]>,
-    /// Granted claims that may have room for the queue.
-    pub vacant: SmallVec<[usize; 2]>,
     /// The granted exclusive claim. While there is one, the lane asks for no other.
     pub turn: Option<usize>,
     pub changes_of_terms: u8,
@@ -111,9 +109,6 @@ impl Table {
         }
         if let Some(turn) = lane.turn {
             self.serve(turn);
-        }
-        while let Some(claim) = self.lanes[index].vacant.pop() {
-            self.serve(claim);
         }
         self.refuse_hopeless_tries(index);
         self.adjust_claims(index);
@@ -218,7 +213,6 @@ impl Lane {
             resource,
             queue: Queue::default(),
             asking: SmallVec::new(),
-            vacant: SmallVec::new(),
             turn: None,
             changes_of_terms: 0,
             withdrawing: 0,

@@ -65,6 +65,8 @@ pub(super) struct Table {
     hasher: RandomState,
 
     marked: VecDeque<usize>,
+    /// Granted claims that may have room for their queue. A lane looks after its exclusive one.
+    vacant: VecDeque<usize>,
     timers: BTreeSet<(Moment, Timer)>,
     outbox: Outbox,
     effects: Effects,
@@ -106,6 +108,7 @@ impl Table {
             lanes_by_name: HashTable::new(),
             hasher: RandomState::new(),
             marked: VecDeque::new(),
+            vacant: VecDeque::new(),
             timers: BTreeSet::new(),
             outbox: Outbox::default(),
             effects: Effects::default(),
@@ -122,8 +125,14 @@ impl Table {
 
     /// Brings every marked lane up to date.
     pub fn settle(&mut self) {
-        while let Some(lane) = self.marked.pop_front() {
-            self.advance(lane);
+        loop {
+            if let Some(claim) = self.vacant.pop_front() {
+                self.serve(claim);
+            } else if let Some(lane) = self.marked.pop_front() {
+                self.advance(lane);
+            } else {
+                return;
+            }
         }
     }
 

@@ -91,7 +91,7 @@ impl Table {
         lane.changes_of_terms = 0;
         match claim.mode {
             Mode::Exclusive => lane.turn = Some(index),
-            Mode::Shared | Mode::Permits(_) => lane.vacant.push(index),
+            Mode::Shared | Mode::Permits(_) => self.vacant.push_back(index),
         }
         self.mark(lane_index);
     }
@@ -165,9 +165,8 @@ impl Table {
             Phase::Granted(turn) => {
                 (turn.holders, turn.has_writer) = (turn.holders - 1, false);
                 claim.confirm = confirm.or(claim.confirm.take());
-                let Lane { turn, vacant, .. } = &mut self.lanes[lane];
-                if *turn != Some(index) && !vacant.contains(&index) {
-                    vacant.push(index);
+                if self.lanes[lane].turn != Some(index) {
+                    self.vacant.push_back(index);
                 }
                 self.mark(lane);
             }
@@ -236,7 +235,6 @@ impl Table {
         self.effects.cut_short.push(turn.validity.clone());
         (claim.phase, claim.send_at) = (Phase::Lost { holders }, None);
         lane.turn.take_if(|turn| *turn == index);
-        lane.vacant.retain(|vacant| *vacant != index);
         if holders == 0 {
             self.retire(index);
         } else {

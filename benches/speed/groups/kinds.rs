@@ -51,9 +51,12 @@ pub fn rows(rows: &mut Rows) {
     let title =
         "Nine reads to one write on a hot key, network, 4 instances, 64 clients, 100 µs hold";
     rows.add("read-write", title, move |row| contend(row, Load { kind: Kind::ReadWrite, ..hot }));
+    let title = "Sets of the same 3 keys, network, 4 instances, 64 clients, 100 µs hold";
+    let sets = Load { keys: Keys::Among(3), ..hot }.with_sets_of(3);
+    rows.add("key-sets-same", title, move |row| contend(row, sets));
     let title = "Sets of 3 keys out of 16, network, 4 instances, 64 clients, 100 µs hold";
     let sets = Load { keys: Keys::Among(16), ..hot }.with_sets_of(3);
-    rows.add("key-sets", title, move |row| contend(row, sets));
+    rows.add("key-sets-mixed", title, move |row| contend(row, sets));
     let title =
         "Permits and strict order on a hot key, network, 4 instances, 64 clients, 100 µs hold";
     rows.add("kinds-hot", title, move |row| {

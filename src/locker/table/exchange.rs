@@ -83,7 +83,7 @@ impl Table {
     fn compose(&mut self, index: usize) -> Option<(Op, Receipt)> {
         let claim = &mut self.claims[index];
         let lane = &self.lanes[claim.lane];
-        let front_waits = lane.queue.first().is_some_and(|spot| !self.spots[spot].is_try);
+        let front_waits = lane.queue.first().is_some_and(|spot| self.spots[spot].would_wait);
         let action = match &mut claim.phase {
             Phase::Leaving { .. } => Action::Withdraw,
             Phase::Waiting | Phase::Granted(_) => Action::Renew,

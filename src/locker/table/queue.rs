@@ -9,9 +9,17 @@ pub(super) struct Spot {
     pub part: usize,
     /// Stays only until it is known whether the key is free.
     pub is_try: bool,
+    /// Waits if the key is taken, so it may as well ask for a place in the store's line.
+    pub would_wait: bool,
     pub heard: Heard,
     previous: Option<usize>,
     next: Option<usize>,
+}
+
+impl Spot {
+    pub fn new(ticket: usize, part: usize, is_try: bool, would_wait: bool) -> Self {
+        Self { ticket, part, is_try, would_wait, heard: Heard::Nothing, previous: None, next: None }
+    }
 }
 
 /// What has passed between lane and store since a try arrived. An older answer does not refuse it.
@@ -44,22 +52,14 @@ impl Queue {
         self.tries > 0
     }
 
-    pub fn push(
-        &mut self,
-        spots: &mut Slab<Spot>,
-        ticket: usize,
-        part: usize,
-        is_try: bool,
-    ) -> usize {
-        let (previous, next) = (self.last, None);
-        let spot =
-            spots.insert(Spot { ticket, part, is_try, heard: Heard::Nothing, previous, next });
+    pub fn push(&mut self, spots: &mut Slab<Spot>, spot: Spot) -> usize {
+        self.tries += usize::from(spot.is_try);
+        let spot = spots.insert(Spot { previous: self.last, ..spot });
         match self.last.replace(spot) {
             Some(previous) => spots[previous].next = Some(spot),
             None => self.first = Some(spot),
         }
         self.len += 1;
-        self.tries += usize::from(is_try);
         spot
     }
 
@@ -81,6 +81,7 @@ impl Queue {
     /// Turns a try into a spot that waits.
     pub fn stay(&mut self, spots: &mut Slab<Spot>, spot: usize) {
         self.tries -= usize::from(std::mem::take(&mut spots[spot].is_try));
+        spots[spot].would_wait = true;
     }
 
     /// Moves the spots that have heard `before` on to `now`.

@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use smol_str::SmolStr;
 use tokio::sync::oneshot;
 
-use super::{Table, Timer, claim::Phase};
+use super::{Table, Timer, claim::Phase, queue::Spot};
 use crate::locker::{Error, Options, clock::FOREVER, validity::Validity};
 use crate::store::StoreError;
 
@@ -178,6 +178,7 @@ impl Table {
     fn ask_for_the_rest(&mut self, index: usize) {
         let ticket = &self.tickets[index];
         let is_try = ticket.options.wait.is_never() || ticket.missing > 1;
+        let mut would_wait = !ticket.options.wait.is_never();
         for part in 0..ticket.parts.len() {
             let Part { lane, state: state @ PartState::Idle } =
                 &mut self.tickets[index].parts[part]
@@ -185,7 +186,9 @@ impl Table {
                 continue;
             };
             let lane = *lane;
-            let spot = self.lanes[lane].queue.push(&mut self.spots, index, part, is_try);
+            // Only the lowest missing key is sure to be waited for.
+            let spot = Spot::new(index, part, is_try, std::mem::take(&mut would_wait));
+            let spot = self.lanes[lane].queue.push(&mut self.spots, spot);
             *state = PartState::Queued(spot);
             self.mark(lane);
         }

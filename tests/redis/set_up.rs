@@ -46,6 +46,10 @@ fn a_wrong_url_is_refused_with_its_cause_and_without_its_password() {
         ("rediss://:hunter2@127.0.0.1?tls_key=key.pem", "`tls_cert`"),
         ("redis+sentinel://:hunter2@127.0.0.1", "service"),
         ("redis+sentinel://127.0.0.1/locks?sentinel_password=x&hunter2", "%26"),
+        ("redis+sentinel://:ab?hunter2@127.0.0.1/locks?sentinel_password=x", "percent-encode"),
+        ("redis+sentinel://a:1/hunter2@127.0.0.1/0?sentinel_password=x", "percent-encode"),
+        ("redis+sentinel://:a?hunter2=&sentinel_password=@127.0.0.1/locks", "unknown parameter"),
+        ("redis+sentinel://127.0.0.1/locks?sentinel_password:hunter2", "unknown parameter"),
         ("hunter2", "scheme"),
     ] {
         let error = RedisStore::from_url(url).expect_err(url);

@@ -48,10 +48,10 @@ impl RedisUrl {
             }
         };
         let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-        if tail.contains('#') || (tail.contains('@') && !tail.contains("sentinel_password=")) {
+        let (path, query) = tail.split_once('?').unwrap_or((tail, ""));
+        if tail.contains('#') || path.contains('@') || query.split('&').any(has_stray_at) {
             return Err(invalid("percent-encode any `/`, `?`, `#` or `@` in a password or path"));
         }
-        let (path, query) = tail.split_once('?').unwrap_or((tail, ""));
 
         let mut url = Self { kind, ..Self::default() };
         let files = url.read_parameters(query)?;
@@ -100,6 +100,9 @@ impl RedisUrl {
                         "an unknown parameter follows `sentinel_password` (write `&` as `%26`)",
                     ));
                 }
+                _ if query.contains('@') || !name.chars().all(is_in_names) => {
+                    return Err(invalid("it has an unknown parameter, or an unencoded password"));
+                }
                 _ => return Err(invalid(&format!("it has the unknown parameter `{name}`"))),
             }
         }
@@ -143,6 +146,16 @@ impl RedisUrl {
         }
         Ok(())
     }
+}
+
+/// An `@` after the hosts may be the end of a password that was cut short at a `?`.
+fn has_stray_at(parameter: &str) -> bool {
+    let name = parameter.split_once('=').unwrap_or_default().0.to_ascii_lowercase();
+    parameter.contains('@') && !matches!(&*name, "sentinel_username" | "sentinel_password")
+}
+
+fn is_in_names(character: char) -> bool {
+    character.is_ascii_alphabetic() || matches!(character, '_' | '-')
 }
 
 fn decode(text: &str) -> Result<String, StoreError> {

@@ -109,3 +109,20 @@ async fn an_idle_holder_is_told_to_check_at_once() {
 
     assert_eq!(signals.next().await, Signal::CheckAll);
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_counter_far_ahead_of_the_clock_closes_the_server_for_a_lease_only() {
+    let server = RedisServer::start().await;
+    let (seconds, _): (u64, u64) = server.query(&["TIME"]).await;
+    let ahead = (seconds + 3600) * 1_000_000;
+    server.run(&["SET", "tower-lock:_grants", &format!("{ahead} {ahead} 0")]).await;
+    let client = || Client { lease: Duration::from_secs(1), ..Client::new(&server.url()) };
+    let (first, second) = (client(), client());
+    second.take("a").await;
+    first.take("b").await;
+    server.run(&["FLUSHALL"]).await;
+
+    assert_closed(&first).await;
+    second.take("c").await;
+}

@@ -47,7 +47,9 @@ local seen = tonumber(ARGV[1])
 if seen > 0 and (reply[1] < seen or tonumber(first) > seen) then
   read_clock()
   if reply[1] < seen then first = nil end
-  closed_until = math.max(closed_until, (tonumber(first) or micros) + ARGV[2] * 1000)
+  -- A counter can be far ahead of the clock.
+  local lost_by = math.min(tonumber(first) or micros, micros)
+  closed_until = math.max(closed_until, lost_by + ARGV[2] * 1000)
   number_above(math.max(seen, reply[1]))
   reply[2] = 1
 end

@@ -6,6 +6,7 @@ use crate::{
     client::{Client, assert_names, hands_over, patient_locker, waiter},
     support::{
         process::eventually,
+        redis::RedisServer,
         redis_topologies::{SERVICE, Sentinel, Setup},
     },
 };
@@ -92,4 +93,28 @@ async fn sentinels_and_data_nodes_each_have_their_own_user() {
     ));
     client.wake_up(&mut client.listen(), "lock:key").await;
     assert!(servers.nodes[0].says(&["INFO", "keyspace"], "db2:").await);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_stale_first_sentinel_is_passed_over_for_good() {
+    let servers = Sentinel::start(&Setup::default()).await;
+    // What clients see of a sentinel and an old primary that are cut off from the rest.
+    let old = RedisServer::start().await;
+    let config = format!("sentinel monitor {SERVICE} 127.0.0.1 {} 2", old.port());
+    let stale = RedisServer::start_configured(&config, &["--sentinel"]).await;
+    let client = Client::new(&servers.url().replace("://", &format!("://{},", stale.address())));
+    let _signals = client.listen();
+    client.take("key").await;
+    assert!(servers.nodes[0].query::<bool>(&["EXISTS", "key"]).await);
+
+    // With a replica missing, each review asks a sentinel whether the primary was replaced.
+    servers.nodes[2].kill();
+    let one_left = async || servers.nodes[0].says(&["INFO"], "connected_slaves:1").await;
+    eventually("the replica is gone", one_left).await;
+    old.run(&["CONFIG", "RESETSTAT"]).await;
+    for _review in 0..8 {
+        client.store.check().await.unwrap();
+    }
+    assert_eq!(old.info("cmdstat_evalsha").await, None);
 }

@@ -1,7 +1,10 @@
 //! The connections to one server, which are opened and given up together.
 
 use std::{
-    sync::{OnceLock, atomic::AtomicUsize},
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, AtomicUsize},
+    },
     time::Duration,
 };
 
@@ -85,6 +88,8 @@ pub(super) struct Session {
     unblocked: Semaphore,
     spares: OnceLock<Pool<Dialer>>,
     pub(super) most_replicas: AtomicUsize,
+    /// Whether the latest `WAIT` since the last review failed.
+    pub(super) unacknowledged: AtomicBool,
     pub(super) ended: CancellationToken,
 }
 
@@ -96,6 +101,7 @@ impl Session {
             unblocked: Semaphore::new(1),
             spares: OnceLock::new(),
             most_replicas: AtomicUsize::new(0),
+            unacknowledged: AtomicBool::new(false),
             ended: CancellationToken::new(),
         })
     }

@@ -134,7 +134,14 @@ impl Node {
 
     /// A replaced primary may not know it, but it has lost the replica that took its place.
     async fn is_replaced(&self, session: &Session, replicas: usize) -> bool {
-        let lacks_replicas = replicas < session.most_replicas.load(Relaxed).max(1);
+        let unacknowledged = session.unacknowledged.swap(false, Relaxed);
+        // Only then, so that a stale sentinel cannot lead away from a primary that works.
+        #[cfg(feature = "redis-sentinel")]
+        if unacknowledged && let Source::Sentinels(sentinels) = &self.source {
+            sentinels.rotate().await;
+        }
+        let lacks_replicas =
+            unacknowledged || replicas < session.most_replicas.load(Relaxed).max(1);
         let is_elsewhere = |primary: Dialer| primary.address() != session.dialer.address();
         lacks_replicas && self.source.locate().await.is_ok_and(is_elsewhere)
     }
@@ -216,6 +223,9 @@ impl Node {
             None if replicas == 0 => Replication::NotNeeded,
             None => Replication::NotAwaited,
         };
+        if waits {
+            session.unacknowledged.store(matches!(replication, Replication::Failed(_)), Relaxed);
+        }
         let values = values.into_iter().skip(asking.into()).step_by(1 + usize::from(asking));
         Ok(values.map(|value| Answer { value, replication: replication.clone() }).collect())
     }

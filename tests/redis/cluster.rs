@@ -182,3 +182,35 @@ async fn a_shard_that_lost_its_data_is_closed_as_a_whole_and_alone() {
     let newcomer = Client { lease: Duration::from_secs(1), ..Client::new(&cluster.url()) };
     assert_closed(&newcomer, &many_claims(&newcomer)[50..]).await;
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_loss_is_noticed_at_once_from_a_slot_that_the_instance_never_used() {
+    let cluster = Cluster::start(&Setup::default(), 0).await;
+    let [holder, running, newcomer] = [(); 3].map(|()| Client::new(&cluster.url()));
+    holder.take("held").await;
+    running.store.check().await.unwrap();
+    for node in &cluster.nodes {
+        node.run(&["FLUSHALL"]).await;
+    }
+
+    let mut beside = 0..;
+    let shard = shard_of(&cluster, "held").await;
+    let neighbour = loop {
+        let name = format!("key{}", beside.next().unwrap());
+        if shard_of(&cluster, &name).await == shard {
+            break name;
+        }
+    };
+    for (client, name) in [(&running, "held"), (&newcomer, &*neighbour)] {
+        let claim = client.claim(name);
+        for _attempt in 0..2 {
+            let error = client.send(Action::Queue, &claim).await.unwrap_err();
+            assert!(error.is_transient());
+            assert_names(error, "lost its data");
+        }
+        // The slot itself is closed too, so nobody joins the line to be handed the key.
+        client.send(Action::Queue, &client.claim(name)).await.unwrap_err();
+        assert_eq!(client.store.inspect(name).await.unwrap().waiting, 0);
+    }
+}

@@ -2,7 +2,7 @@
 --
 -- KEYS, after the counter: a lock key and its line key, for `inspect` and `release`.
 -- ARGV[3]: what to do.
---   watch    Only looks for a loss of data.
+--   watch    Looks for a loss of data. Adds to the reply for how many ms nothing is granted.
 --   check    Also writes, as a grant would.
 --   inspect  Adds to the reply the number of waiting claims, the holders' mode, and (id, ms left)
 --            for each holder.
@@ -10,7 +10,10 @@
 
 local action = ARGV[3]
 if action == 'check' then next_number() end
-if #KEYS == 1 then return reply end
+if #KEYS == 1 then
+  reply[3] = closed and math.ceil((closed_until - micros) / 1000) or 0
+  return reply
+end
 
 local key = load(KEYS[2], KEYS[3], true)
 local holders = {}

@@ -10,6 +10,7 @@ use super::{
     RedisStore,
     call::{ADMIN, Call, Effect, Slot},
     error,
+    node::Answer,
 };
 use crate::store::{ClaimId, Holder, Inspection, StoreError};
 
@@ -46,6 +47,20 @@ impl RedisStore {
             self.ask(request, slot, None).await.map(drop)
         });
         join_all(probes).await.into_iter().collect()
+    }
+
+    /// Asks a shard's sample slot, which all instances watch, whether the shard is closed.
+    pub(super) fn witness(&self, sample: Slot) -> Call {
+        let request = if self.history.has_seen(sample) { Request::Watch } else { Request::Check };
+        self.admin_call(request, sample, None)
+    }
+
+    /// For how many milliseconds a witness's shard stays closed, or 0.
+    pub(super) fn closed_for(&self, witness: &Call, answer: &Answer) -> Result<i64, StoreError> {
+        match self.read(witness, answer)? {
+            &[Value::Int(millis)] => Ok(millis),
+            _ => Err(error::malformed()),
+        }
     }
 
     /// Starts the wait in all the slots of a server that lost its data. Otherwise each would start

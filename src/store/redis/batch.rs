@@ -47,12 +47,40 @@ impl RedisStore {
             let ops = rest.split_off(..run.len()).expect("the runs add up to the batch");
             calls.push((self.encode(run[0].0, ops), ops, run));
         }
-        let answers = self.topology.run(&Vec::from_iter(calls.iter().map(|call| &call.0))).await?;
+
+        // A slot's own counter shows a loss only to those who have seen it, so a witness follows
+        // the new claims in each shard's pipeline.
+        let slots = Vec::from_iter(calls.iter().map(|call| call.0.slot));
+        let samples = self.topology.samples_beside(slots.into_iter()).await?;
+        let mut witnesses: Vec<Call> = Vec::new();
+        for ((_, ops, _), &sample) in calls.iter().zip(&samples) {
+            if ops.iter().any(|op| is_new(op)) && witnesses.iter().all(|call| call.slot != sample) {
+                witnesses.push(self.witness(sample));
+            }
+        }
+        let all = Vec::from_iter(calls.iter().map(|call| &call.0).chain(&witnesses));
+        let mut answers = self.topology.run(&all).await?;
+        let verdicts = witnesses.iter().zip(answers.split_off(calls.len()));
+        let verdicts: Vec<_> = verdicts
+            .map(|(call, answer)| (call.slot, answer.and_then(|it| self.closed_for(call, &it))))
+            .collect();
 
         let mut replies = vec![Ok(Reply::Absent); batch.len()];
-        for ((call, ops, run), answer) in calls.iter().zip(answers) {
+        for (((call, ops, run), answer), sample) in calls.iter().zip(answers).zip(samples) {
+            let refusal = match verdicts.iter().find(|(slot, _)| *slot == sample) {
+                None | Some((_, Ok(0))) => None,
+                Some((_, Ok(millis))) => {
+                    self.history.note_closure(call.slot);
+                    Some(closed(*millis))
+                }
+                Some((_, Err(error))) => Some(error.clone()),
+            };
             let decoded = answer.and_then(|answer| self.decode(call, ops, &answer));
-            let decoded = decoded.unwrap_or_else(|error| vec![Err(error); ops.len()]);
+            let mut decoded = decoded.unwrap_or_else(|error| vec![Err(error); ops.len()]);
+            if let Some(refusal) = refusal {
+                let new = decoded.iter_mut().zip(*ops).filter(|(_, op)| is_new(op));
+                refuse_claims(new.map(|(reply, _)| reply), &refusal);
+            }
             run.iter().zip(decoded).for_each(|(&(_, index), reply)| replies[index] = reply);
         }
         Ok(replies)
@@ -95,11 +123,7 @@ impl RedisStore {
             replies[index] = self.reply(op, *status, value);
         }
         if let Err(unacknowledged) = answer.acknowledged() {
-            for reply in &mut replies {
-                if matches!(reply, Ok(Reply::Granted { .. } | Reply::Waiting { .. })) {
-                    *reply = Err(unacknowledged.clone());
-                }
-            }
+            refuse_claims(replies.iter_mut(), &unacknowledged);
         }
         Ok(replies)
     }
@@ -115,14 +139,34 @@ impl RedisStore {
                 will_wake: holder_tells == 1 && self.subscribed.contains(op.claim.instance),
             }),
             (MISMATCH, &Value::Int(permits)) => Ok(Reply::Mismatch { permits: permits as u32 }),
-            (CLOSED, &Value::Int(millis)) => Err(StoreError::transient(format!(
-                "Redis lost its data, and grants no lock until old leases have run out in {:?}",
-                Duration::from_millis(millis as u64),
-            ))),
+            (CLOSED, &Value::Int(millis)) => Err(closed(millis)),
             (_, Value::BulkString(message)) => Err(error::in_script(message)),
             _ => Err(error::malformed()),
         }
     }
+}
+
+/// Fails the replies that give a claim a hold or a place.
+fn refuse_claims<'a>(
+    replies: impl Iterator<Item = &'a mut Result<Reply, StoreError>>,
+    error: &StoreError,
+) {
+    for reply in replies {
+        if matches!(reply, Ok(Reply::Granted { .. } | Reply::Waiting { .. })) {
+            *reply = Err(error.clone());
+        }
+    }
+}
+
+fn closed(millis: i64) -> StoreError {
+    StoreError::transient(format!(
+        "Redis lost its data, and grants no lock until old leases have run out in {:?}",
+        Duration::from_millis(millis as u64),
+    ))
+}
+
+fn is_new(op: &Op) -> bool {
+    matches!(op.action, Action::Try | Action::Queue)
 }
 
 fn leading_withdrawals(ops: &[&Op]) -> usize {

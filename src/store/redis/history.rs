@@ -12,6 +12,10 @@ use tokio::time::Instant;
 use super::call::{Call, Slot};
 use crate::store::{Action, Op};
 
+/// Stands for a counter that was never seen. Any counter begins later, so the script will take
+/// the slot for lost.
+const PRESUMED_LOST: u64 = 1;
+
 pub(super) struct History {
     /// The highest counter value seen in each slot, or 0.
     seen: Box<[AtomicU64]>,
@@ -71,11 +75,22 @@ impl History {
             return false;
         }
         for slot in beside(slot) {
-            // Any counter begins after 1, so the script will take this slot for lost.
-            self.note_number(slot, 1);
+            self.note_number(slot, PRESUMED_LOST);
             suspects.insert(slot.number, slot);
         }
         true
+    }
+
+    /// The slot's server is closed, but its own counter may not say so yet.
+    pub(super) fn note_closure(&self, slot: Slot) {
+        if !self.has_seen(slot) {
+            self.note_loss(slot, |slot| vec![slot]);
+        }
+    }
+
+    /// Whether the script has yet to be told that this slot was lost.
+    pub(super) fn is_presumed_lost(&self, slot: Slot) -> bool {
+        self.seen[usize::from(slot.number)].load(Relaxed) == PRESUMED_LOST
     }
 
     pub(super) fn suspects(&self) -> Vec<Slot> {

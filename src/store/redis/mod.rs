@@ -153,7 +153,7 @@ impl RedisStore {
             self.policy.recheck_claims();
         }
         // A number that no replica has could vanish in a failover that loses no lease.
-        if lost || answer.is_durable() {
+        if lost || (answer.is_durable() && !self.history.is_presumed_lost(call.slot)) {
             self.history.note_number(call.slot, *last as u64);
         }
         Ok(rest)

@@ -67,6 +67,18 @@ impl Topology {
         }
     }
 
+    /// For each slot, the sample slot of its primary.
+    pub(super) async fn samples_beside(
+        &self,
+        slots: impl Iterator<Item = Slot>,
+    ) -> Result<Vec<Slot>, StoreError> {
+        match self {
+            Self::Primary(_) => Ok(slots.collect()),
+            #[cfg(feature = "redis-cluster")]
+            Self::Cluster(cluster) => cluster.samples_beside(slots).await,
+        }
+    }
+
     /// All the slots of the primary that has this one.
     pub(super) fn slots_beside(&self, slot: Slot) -> Vec<Slot> {
         match self {

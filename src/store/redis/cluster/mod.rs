@@ -100,6 +100,19 @@ impl Cluster {
         Ok(slots_by_shard(&topology).filter_map(|mut slots| slots.next()).collect())
     }
 
+    /// For each slot, the sample slot of its shard.
+    pub(super) async fn samples_beside(
+        &self,
+        slots: impl Iterator<Item = Slot>,
+    ) -> Result<Vec<Slot>, StoreError> {
+        let topology = self.layout.topology().await?;
+        let sample = |slot: Slot| {
+            let &(first, _) = topology.shard_for_slot(slot.number)?.slot_ranges().first()?;
+            Some(slots::numbered(first))
+        };
+        Ok(slots.map(|slot| sample(slot).unwrap_or(slot)).collect())
+    }
+
     /// All the slots of the shard that has this one.
     pub(super) fn slots_beside(&self, slot: Slot) -> Vec<Slot> {
         let Some(topology) = self.layout.known() else { return Vec::new() };

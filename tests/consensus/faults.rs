@@ -4,7 +4,7 @@ use std::{pin::pin, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep, timeout};
-use tower_lock::store::{Action, MAX_NAME_LEN, Mode, Op, Reply, Signal};
+use tower_lock::store::{Action, MAX_NAME_LEN, Mode, Op, Reply, Signal, Store};
 
 use crate::{
     backend::Backend,
@@ -12,6 +12,7 @@ use crate::{
     support::{
         process::eventually,
         proxy::{Direction, Fault, Proxy},
+        zookeeper::ZooKeeperServer,
     },
 };
 
@@ -21,10 +22,12 @@ on_both! {
     a_forgotten_claim_ends_on_time_beside_a_renewed_one,
     a_dropped_store_keeps_the_validity_that_it_reported,
     a_waiter_whose_lease_ended_does_not_enter,
+    a_claim_repeated_after_it_ended_does_not_inherit_its_old_grant,
     names_that_look_alike_do_not_block_each_other,
     contended_keys_share_a_connection_and_leave_nothing_behind,
     a_holder_and_the_rise_of_grants_survive_a_restart,
     a_store_outlives_the_runtime_that_it_connected_on,
+    a_store_outlives_a_runtime_that_ended_while_it_was_connecting,
 }
 
 /// Lets `call` have one reply after another until `done`, so that it never reads the last.
@@ -164,6 +167,26 @@ async fn a_waiter_whose_lease_ended_does_not_enter<B: Backend>() {
     }
 }
 
+async fn a_claim_repeated_after_it_ended_does_not_inherit_its_old_grant<B: Backend>() {
+    let server = B::start().await;
+    let url = server.url();
+    let (late, rival) = (Instance::start::<B>(&url).await, Instance::start::<B>(&url).await);
+    let (holder, _) = rival.take("key").await;
+    let claim = late.queue("key");
+    late.send(&claim).await;
+    eventually("the waiter watches the key", async || {
+        assert_eq!(grant_in(late.send(&claim).await), None);
+        server.watches().await > 0
+    })
+    .await;
+
+    // The claim is granted and ends unrenewed. ZooKeeper then numbers the line afresh.
+    rival.withdraw(&holder).await;
+    eventually("nothing is left", async || server.entries().await == 0).await;
+    rival.take("key").await;
+    assert_eq!(grant_in(late.send(&claim).await), None, "granted beside the holder");
+}
+
 async fn names_that_look_alike_do_not_block_each_other<B: Backend>() {
     let server = B::start().await;
     let instance = Instance::start::<B>(&server.url()).await;
@@ -232,4 +255,65 @@ async fn a_store_outlives_the_runtime_that_it_connected_on<B: Backend>() {
         tokio::runtime::Runtime::new().unwrap().block_on(Instance::start::<B>(&url))
     });
     elsewhere.join().unwrap().take("key").await;
+}
+
+async fn a_store_outlives_a_runtime_that_ended_while_it_was_connecting<B: Backend>() {
+    let server = B::start().await;
+    let (proxy, url) = server.proxied();
+    proxy.inject(Fault::Hold(Direction::Replies));
+    let elsewhere = std::thread::spawn(move || {
+        let store = B::store(&url).unwrap();
+        let check = async { timeout(Duration::from_millis(200), store.check()).await };
+        assert!(tokio::runtime::Runtime::new().unwrap().block_on(check).is_err());
+        store
+    });
+    let store = elsewhere.join().unwrap();
+    proxy.heal();
+    eventually("the store is healthy", async || store.check().await.is_ok()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs zookeeper"]
+async fn a_full_zookeeper_session_refuses_new_claims_and_serves_the_rest() {
+    let server = ZooKeeperServer::start().await;
+    let url = format!("{}/{}", server.url(), "r".repeat(2000));
+    let instance = Instance::start::<ZooKeeperServer>(&url).await;
+    // With that root, these paths come to more than a megabyte.
+    let claims: Vec<_> = (0..520).map(|key| instance.queue(&key.to_string())).collect();
+    let mut granted = 0;
+    for batch in claims.chunks(40) {
+        granted += instance.store.apply(batch).await.unwrap().iter().flatten().count();
+    }
+    assert!((350..400).contains(&granted), "{granted} claims were placed");
+
+    let extra = instance.queue("one more");
+    let batch = [
+        extra.clone(),
+        with_action(&claims[0], Action::Renew),
+        claims[1].clone(),
+        with_action(&claims[2], Action::Withdraw),
+        with_action(&claims[3], Action::Withdraw),
+    ];
+    let replies = instance.store.apply(&batch).await.unwrap();
+    let [Err(full), Ok(Reply::Granted { .. }), Ok(Reply::Granted { .. }), Ok(_), Ok(_)] =
+        &replies[..]
+    else {
+        panic!("{replies:?}");
+    };
+    assert!(full.is_transient() && full.to_string().contains("800 KB"), "{full}");
+    assert!(grant_in(instance.send(&extra).await).is_some(), "the withdrawals made no room");
+}
+
+#[tokio::test]
+#[ignore = "needs zookeeper"]
+async fn a_change_of_the_zookeeper_session_has_all_claims_checked() {
+    let server = ZooKeeperServer::start().await;
+    let (proxy, url) = server.proxied();
+    let mut instance = Instance::start::<ZooKeeperServer>(&url).await;
+    instance.take("key").await;
+    while instance.signals.try_recv().is_ok() {}
+
+    proxy.cut();
+    let signal = timeout(Duration::from_secs(15), instance.signals.recv()).await;
+    assert_eq!(signal, Ok(Some(Signal::CheckAll)));
 }

@@ -19,6 +19,7 @@ on_both_databases!(
     a_deadlock_victim_tries_again,
     a_damaged_or_locked_row_or_an_overlong_name_fails_alone,
     a_release_of_most_rows_does_not_wait_for_the_others,
+    a_locked_table_leaves_no_session_waiting,
 );
 
 async fn a_grant_survives_a_crash_of_the_database(database: Database) {
@@ -156,4 +157,27 @@ async fn a_release_of_most_rows_does_not_wait_for_the_others(database: Database)
         let replies = client.store.apply(&releases).await.unwrap();
         assert!(replies.iter().all(Result::is_ok));
     }
+}
+
+async fn a_locked_table_leaves_no_session_waiting(database: Database) {
+    let (pooler, lock, unlock) = match database.kind {
+        Kind::Postgres => {
+            (Some(database.pgbouncer().await), "BEGIN; LOCK TABLE tower_lock_keys", "ROLLBACK")
+        }
+        Kind::MySql => (None, "LOCK TABLES tower_lock_keys WRITE", "UNLOCK TABLES"),
+    };
+    let client = Client::new(&database.url_at(pooler.as_ref().unwrap_or(&database.server).port()));
+    let (claim, grant) = client.hold("key").await;
+    let mut operator = database.session().await;
+    operator.run(lock).await;
+
+    let (poll, write) = ([with(Action::Renew, &claim)], [client.claim("other")]);
+    let calls = async { tokio::join!(client.store.apply(&poll), client.store.apply(&write)) };
+    let (poll, write) = timeout(PATIENCE, calls).await.expect("the server gives up waiting");
+    for error in [poll.unwrap_err(), write.unwrap_err()] {
+        assert!(error.is_transient() && error.to_string().contains("timeout"), "{error}");
+    }
+
+    operator.run(unlock).await;
+    assert_eq!(grant_of(client.send(Action::Renew, &claim).await), grant);
 }

@@ -118,6 +118,7 @@ fn a_bad_url_is_refused_with_its_fault_and_no_password() {
         ("shop:12?hunter2@127.0.0.1/shop", "percent-encode"),
         ("shop:12/hunter2@127.0.0.1/shop", "percent-encode"),
         ("shop:1@2?hunter2@127.0.0.1/shop", "percent-encode"),
+        ("127.0.0.1/shop?password=a&hunter2", "`password`"),
     ] {
         for error in [
             PostgresStore::from_url(&format!("postgres://{rest}")).unwrap_err(),

@@ -19,6 +19,8 @@ use crate::store::{
 const LINGER: Duration = Duration::from_secs(1);
 const FOLLOW_AGAIN_AFTER: Duration = Duration::from_millis(250);
 
+type Replies = Vec<Result<Reply, StoreError>>;
+
 pub(in crate::store) struct Lines<N> {
     pub nodes: Arc<N>,
     standings: Arc<Mutex<Standings>>,
@@ -35,7 +37,7 @@ impl<N: Nodes> Lines<N> {
         self.apply(&[withdrawal("", nobody)]).await.map(drop)
     }
 
-    pub async fn apply(&self, mut batch: &[Op]) -> Result<Vec<Reply>, StoreError> {
+    pub async fn apply(&self, mut batch: &[Op]) -> Result<Replies, StoreError> {
         let handed_over = Instant::now();
         let mut replies = Vec::with_capacity(batch.len());
         while !batch.is_empty() {
@@ -49,8 +51,8 @@ impl<N: Nodes> Lines<N> {
     }
 
     /// Runs rounds until each operation has its reply. Most need one.
-    async fn settle(&self, ops: &[Op], handed_over: Instant) -> Result<Vec<Reply>, StoreError> {
-        let mut replies = vec![Reply::Absent; ops.len()];
+    async fn settle(&self, ops: &[Op], handed_over: Instant) -> Result<Replies, StoreError> {
+        let mut replies = vec![Ok(Reply::Absent); ops.len()];
         let (mut open, mut steps): (Vec<_>, Vec<Step>) = {
             let mut standings = self.standings.lock();
             ops.iter().map(|op| standings.first_step(op)).enumerate().unzip()
@@ -60,9 +62,13 @@ impl<N: Nodes> Lines<N> {
             let mut standings = self.standings.lock();
             let mut next = (Vec::new(), Vec::new());
             for ((index, step), kept) in open.into_iter().zip(steps).zip(round.kept) {
+                if let Some(error) = round.declined.remove(&step.op.claim) {
+                    replies[index] = Err(error);
+                    continue;
+                }
                 let found = kept.zip(round.lines.get_mut(step.op.name()));
                 match standings.judge(step, found, handed_over)? {
-                    Verdict::Reply(reply) => replies[index] = reply,
+                    Verdict::Reply(reply) => replies[index] = Ok(reply),
                     Verdict::Then(step) => next.extend([(index, step)]),
                 }
             }
@@ -75,7 +81,7 @@ impl<N: Nodes> Lines<N> {
     }
 
     pub fn listen(&self, listener: Listener) {
-        self.nodes.expect_lease(listener.lease());
+        self.nodes.add_listener(&listener);
         self.standings.lock().add_listener(listener);
     }
 
@@ -118,6 +124,7 @@ async fn follow<N: Nodes>(nodes: Arc<N>, standings: Arc<Mutex<Standings>>, name:
             if let Err(error) = nodes.follow(&name, &report).await {
                 tracing::debug!(%error, "stopped following a line of claims");
             }
+            standings.lock().line_lost(&name);
             sleep(FOLLOW_AGAIN_AFTER).await;
         }
     };

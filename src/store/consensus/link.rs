@@ -33,7 +33,8 @@ impl<T: Send + Sync + 'static> Link<T> {
         let attempt = {
             let mut current = self.0.lock();
             current.take_if(|attempt| {
-                attempt.peek().is_some_and(|outcome| !outcome.as_deref().is_ok_and(usable))
+                let outcome = attempt.clone().now_or_never();
+                outcome.is_some_and(|outcome| !outcome.as_deref().is_ok_and(usable))
             });
             current.get_or_insert_with(|| start(connect())).clone()
         };
@@ -44,10 +45,12 @@ impl<T: Send + Sync + 'static> Link<T> {
 fn start<T: Send + Sync + 'static>(
     connect: impl Future<Output = Result<Arc<T>, StoreError>> + Send + 'static,
 ) -> Attempt<T> {
-    let silent = |_| Err(StoreError::transient("no server answered within 5 s of connecting"));
-    let attempt =
-        timeout(CONNECT_TIMEOUT, connect).map(move |outcome| outcome.unwrap_or_else(silent));
-    let attempt = attempt.boxed().shared();
-    tokio::spawn(attempt.clone());
-    attempt
+    // Only the task's handle is shared: a timer panics if it is polled after its runtime has ended.
+    let task = tokio::spawn(timeout(CONNECT_TIMEOUT, connect));
+    let attempt = task.map(|outcome| match outcome {
+        Ok(Ok(outcome)) => outcome,
+        Ok(Err(_)) => Err(StoreError::transient("no server answered within 5 s of connecting")),
+        Err(error) => Err(StoreError::transient("connecting was cut short").with_source(error)),
+    });
+    attempt.boxed().shared()
 }

@@ -17,7 +17,7 @@ use tokio::time::Instant;
 #[cfg(feature = "zookeeper")]
 pub(super) use self::lines::withdrawal;
 pub(super) use self::{cluster::Cluster, lines::Lines, link::Link};
-use super::{ClaimId, Mode, Op, StoreError, async_trait};
+use super::{ClaimId, Listener, Mode, Op, StoreError, async_trait};
 
 /// The nodes of one store.
 #[async_trait]
@@ -40,8 +40,8 @@ pub(super) trait Nodes: Send + Sync + 'static {
         Ok(None)
     }
 
-    /// Learns the locker's default lease.
-    fn expect_lease(&self, _lease: Duration) {}
+    /// Learns of a locker, and so of its default lease.
+    fn add_listener(&self, _: &Listener) {}
 }
 
 pub(super) type Report<'a> = &'a (dyn Fn(&[Node]) + Sync);
@@ -96,6 +96,8 @@ pub(super) struct Round {
     pub lines: HashMap<String, Vec<Node>>,
     /// For each step, its claim if that is in line.
     pub kept: Vec<Option<Kept>>,
+    /// The claims that there was no room to place.
+    pub declined: HashMap<ClaimId, StoreError>,
 }
 
 #[derive(Clone, Copy)]
@@ -131,7 +133,7 @@ macro_rules! store_of_lines {
                     &self,
                     batch: &[Op],
                 ) -> Result<Vec<Result<Reply, StoreError>>, StoreError> {
-                    Ok(self.0.apply(batch).await?.into_iter().map(Ok).collect())
+                    self.0.apply(batch).await
                 }
 
                 async fn listen(&self, listener: Listener) {

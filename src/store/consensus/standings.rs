@@ -52,10 +52,17 @@ impl Standings {
             self.placed.remove(&op.claim);
             return Step::remove(op);
         }
-        if op.action != Action::Renew {
+        // ZooKeeper's places start over, so a claim's second node could pass for its first. A known
+        // claim therefore gets no second one, and a line that shows an earlier one is dropped.
+        let known = self.placed.get(&op.claim);
+        if op.action != Action::Renew && known.is_none() {
+            if let Some(followed) = self.followed.get_mut(op.name())
+                && followed.line.iter().any(|node| node.claim == op.claim)
+            {
+                followed.line.clear();
+            }
             return Step { op, change: Change::Place, granted: false };
         }
-        let known = self.placed.get(&op.claim);
         let change = Change::Extend(known.map(|known| known.until));
         Step { op, change, granted: known.is_some_and(|known| known.granted) }
     }
@@ -141,6 +148,13 @@ impl Standings {
                 };
                 self.signal(claim, signal);
             }
+        }
+    }
+
+    /// Drops what was known of a line whose changes no longer arrive.
+    pub fn line_lost(&mut self, name: &str) {
+        if let Some(followed) = self.followed.get_mut(name) {
+            followed.line.clear();
         }
     }
 

@@ -142,7 +142,7 @@ impl Nodes for Etcd {
             Some(Kept { node, grant, lease: until.saturating_duration_since(now), until })
         };
         let kept = steps.iter().map(kept).collect();
-        Ok(Round { lines, kept })
+        Ok(Round { lines, kept, declined: HashMap::new() })
     }
 
     async fn read(&self, name: &str) -> Result<Vec<Node>, StoreError> {

@@ -27,7 +27,7 @@ impl<D: Dialect> Table<D> {
         Self { connections: Connections::new(dialect) }
     }
 
-    /// Reads the rows that there are for `names`, without locking them or waiting for a lock.
+    /// Reads the rows that there are for `names`, without locking them or waiting for a row.
     pub(super) async fn read(&self, names: &BTreeSet<Name>) -> sqlx::Result<BTreeMap<Name, Line>> {
         let rows = self.query("read", &Self::list(names)).await?;
         rows.into_iter().map(Line::parse).collect()
@@ -148,12 +148,17 @@ impl<D: Dialect> Table<D> {
     }
 
     async fn create(&self) -> sqlx::Result<()> {
-        self.connections.query(&self.sql("create", &[D::SCHEMA])).await.map(drop)
+        match self.connections.query(&self.sql("create", &[D::SCHEMA])).await {
+            // Another instance is still at it.
+            Err(error) if Setback::of::<D>(&error) == Some(Setback::LockTimeout) => Ok(()),
+            outcome => outcome.map(drop),
+        }
     }
 
     /// Runs a statement that only reads. A table that is not there yet has no rows.
     async fn query(&self, statement: &str, value: &str) -> sqlx::Result<Rows> {
-        match self.connections.query(&self.sql(statement, &[value])).await {
+        let sql = self.sql("query", &[&self.sql(statement, &[value])]);
+        match self.connections.query(&sql).await {
             Err(error) if Setback::of::<D>(&error) == Some(Setback::MissingTable) => Ok(Vec::new()),
             rows => rows,
         }

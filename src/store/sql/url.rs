@@ -21,8 +21,16 @@ pub(super) fn parse<O: ConnectOptions>(
     {
         return Err(invalid().with_source("percent-encode `/`, `?`, `#` and `@` inside its parts"));
     }
-    if let Some((name, _)) = url.query_pairs().find(|(name, _)| !is_parameter(name)) {
-        return Err(invalid().with_source(format!("unknown parameter `{name}`")));
+    // After a bare `&`, the rest of a password passes for a name.
+    let mut after_password = false;
+    for (name, _) in url.query_pairs() {
+        if !is_parameter(&name) {
+            return Err(invalid().with_source(match after_password {
+                true => "unknown parameter after `password`: percent-encode any `&` in it".into(),
+                false => format!("unknown parameter `{name}`"),
+            }));
+        }
+        after_password |= name == "password";
     }
     Ok((O::from_url(&url).map_err(|error| invalid().with_source(error))?, url))
 }

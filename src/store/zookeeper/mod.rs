@@ -1,5 +1,6 @@
 //! Claims as ephemeral sequential nodes. A round is one pipeline of requests.
 
+mod claims;
 mod owned;
 mod paths;
 mod session;
@@ -17,10 +18,10 @@ use zookeeper_client::{AddWatchMode, EventType};
 
 use self::{
     owned::Owned,
-    session::{Session, failed},
+    session::{Listeners, Session, failed},
 };
 use super::{
-    StoreError, async_trait,
+    Listener, StoreError, async_trait,
     consensus::{Cluster, Lines, Link, Node, Nodes, Report, Round, Step, store_of_lines},
 };
 
@@ -59,6 +60,7 @@ impl ZooKeeperStore {
             cluster,
             link: Link::new(),
             timeout: Mutex::new(DEFAULT_TIMEOUT),
+            listeners: Listeners::default(),
             owned: sync::Mutex::default(),
             this: this.clone(),
             reaper: Mutex::default(),
@@ -73,6 +75,7 @@ struct ZooKeeper {
     link: Link<Session>,
     /// The session timeout to ask for.
     timeout: Mutex<Duration>,
+    listeners: Listeners,
     /// Held for a whole round, so that no two rounds create a node for one claim.
     owned: sync::Mutex<Owned>,
     this: Weak<Self>,
@@ -85,7 +88,8 @@ impl ZooKeeper {
         let timeout = *self.timeout.lock();
         let usable =
             |session: &Session| session.is_open() && (!unused || session.asked_for == timeout);
-        self.link.get(usable, || Session::open(self.cluster.clone(), timeout)).await
+        let open = || Session::open(self.cluster.clone(), timeout, self.listeners.clone());
+        self.link.get(usable, open).await
     }
 
     /// Starts it on first use, and again if it ended with its runtime.
@@ -99,7 +103,7 @@ impl ZooKeeper {
     /// Removes the claims whose lease is over, which the session would keep for ever.
     async fn reap(&self) -> Result<(), StoreError> {
         let mut owned = self.owned.lock().await;
-        for overdue in owned.overdue().chunks(Self::MAX_STEPS) {
+        for overdue in owned.claims.overdue().chunks(Self::MAX_STEPS) {
             let steps: Vec<_> = overdue.iter().map(Step::remove).collect();
             owned.run(&*self.session(false).await?, &steps).await?;
         }
@@ -124,7 +128,7 @@ impl Nodes for ZooKeeper {
     async fn run(&self, steps: &[Step<'_>]) -> Result<Round, StoreError> {
         self.start_reaper();
         let mut owned = self.owned.lock().await;
-        let session = self.session(owned.is_empty()).await?;
+        let session = self.session(owned.claims.is_empty()).await?;
         owned.run(&session, steps).await
     }
 
@@ -165,7 +169,8 @@ impl Nodes for ZooKeeper {
         }
     }
 
-    fn expect_lease(&self, lease: Duration) {
-        *self.timeout.lock() = lease;
+    fn add_listener(&self, listener: &Listener) {
+        *self.timeout.lock() = listener.lease();
+        self.listeners.lock().insert(listener.instance(), listener.clone());
     }
 }

@@ -11,13 +11,14 @@ use tokio::time::Instant;
 use zookeeper_client::SessionId;
 
 use super::{
+    claims::{Claim, Claims},
     paths,
     session::{Session, or_absent},
     writes::{self, Created, Planned},
 };
 use crate::store::{
-    ClaimId, Mode, Op, StoreError,
-    consensus::{Change, Kept, Round, Step, holders, withdrawal},
+    Mode, StoreError,
+    consensus::{Change, Kept, Round, Step, holders},
 };
 
 /// A round is run again when another instance removes a directory just as it is needed.
@@ -28,32 +29,14 @@ const PAUSE_AFTER_CONTENTION: u32 = 16;
 #[derive(Default)]
 pub(super) struct Owned {
     session: Option<SessionId>,
-    claims: HashMap<(String, ClaimId), Claim>,
+    pub claims: Claims,
     paused_rounds: u32,
-}
-
-struct Claim {
-    /// `None` while in doubt.
-    created: Option<Created>,
-    /// When its lease is over.
-    ends: Instant,
 }
 
 /// The steps that one transaction has dealt with, by index, and the node that each has now.
 type Settled = HashMap<usize, Option<Created>>;
 
 impl Owned {
-    pub fn is_empty(&self) -> bool {
-        self.claims.is_empty()
-    }
-
-    /// Withdrawals for the claims whose lease is over.
-    pub fn overdue(&self) -> Vec<Op> {
-        let now = Instant::now();
-        let overdue = self.claims.iter().filter(|(_, claim)| claim.ends <= now);
-        overdue.map(|((name, claim), _)| withdrawal(name, *claim)).collect()
-    }
-
     pub async fn run(
         &mut self,
         session: &Session,
@@ -61,23 +44,30 @@ impl Owned {
     ) -> Result<Round, StoreError> {
         let id = Some(session.client.session_id());
         if std::mem::replace(&mut self.session, id) != id {
-            self.claims.values_mut().for_each(|claim| claim.created = None);
+            self.claims.doubt_all();
         }
         let plan = |&step| {
             let Step { op, .. } = step;
             let directory = session.directory(op.name());
             Planned { step, stem: paths::stem(&directory, op.claim, op.mode), directory }
         };
-        let plan: Vec<_> = steps.iter().map(plan).collect();
+        let mut plan: Vec<_> = steps.iter().map(plan).collect();
+        let declined = self.claims.decline_excess(&mut plan);
         let sent = Instant::now();
         let settled = self.settle_uncontended(session, &plan).await?;
         for _ in 0..ATTEMPTS {
             let found = self.find(session, &plan, &settled).await?;
             let round = self.attempt(session, &plan, found, &settled, sent).await?;
-            let placed =
-                |(step, kept): (&Step, &Option<_>)| step.change != Change::Place || kept.is_some();
-            if steps.iter().zip(&round.kept).all(placed) {
-                return Ok(round);
+            let placed = |(it, kept): (&Planned, &Option<_>)| {
+                it.step.change != Change::Place || kept.is_some()
+            };
+            if plan.iter().zip(&round.kept).all(placed) {
+                let mut kept = round.kept.into_iter();
+                let kept = steps.iter().map(|step| match declined.contains_key(&step.op.claim) {
+                    true => None,
+                    false => kept.next().flatten(),
+                });
+                return Ok(Round { lines: round.lines, kept: kept.collect(), declined });
             }
         }
         Err(StoreError::transient("ZooKeeper kept losing a key's directory"))
@@ -99,7 +89,7 @@ impl Owned {
         let (indices, bundle): (Vec<_>, Vec<_>) = (plan.iter().enumerate())
             .filter(|(_, it)| steps_on[&it.directory] == 1)
             .filter_map(|(index, planned)| {
-                match (planned.step.change, self.claims.get(&key(planned.step.op))) {
+                match (planned.step.change, self.claims.get(planned.step.op)) {
                     (Change::Place, None) => Some((index, (planned, None))),
                     (Change::Remove, Some(&Claim { created: Some(it), .. }))
                         if it.node.place == 0 =>
@@ -110,13 +100,11 @@ impl Owned {
                 }
             })
             .unzip();
-        let placing = || bundle.iter().filter(|(_, old)| old.is_none()).map(|(it, _)| &it.step);
+        let placing = || bundle.iter().filter(|(_, old)| old.is_none()).map(|(it, _)| *it);
 
-        placing().for_each(|step| self.doubt(step));
+        placing().for_each(|planned| self.claims.doubt(planned));
         let Some(nodes) = writes::bundle(session, &bundle).await? else {
-            for step in placing() {
-                self.claims.remove(&key(step.op));
-            }
+            placing().for_each(|planned| self.claims.forget(planned.step.op));
             self.paused_rounds = PAUSE_AFTER_CONTENTION;
             return Ok(Settled::new());
         };
@@ -138,7 +126,7 @@ impl Owned {
                 found.push(created);
                 continue;
             }
-            let claim = self.claims.get(&key(planned.step.op));
+            let claim = self.claims.get(planned.step.op);
             found.push(claim.and_then(|claim| claim.created));
             if claim.map_or(planned.step.change == Change::Remove, |claim| claim.created.is_none())
             {
@@ -202,12 +190,12 @@ impl Owned {
                     writes::remove(session, directory, found, keep_directory)
                 }
                 (Change::Place, None) => {
-                    self.doubt(step);
+                    self.claims.doubt(planned);
                     creates_a_node = true;
                     writes::create(session, planned, existing.insert(directory))
                 }
                 (Change::Share(_), Some(found)) if found.node.mode == Mode::Exclusive => {
-                    self.doubt(step);
+                    self.claims.doubt(planned);
                     writes::share(session, directory, found)?
                 }
                 (_, found) => ready(Ok(found)).boxed(),
@@ -229,17 +217,16 @@ impl Owned {
         }
 
         let session_end = session.lasts_until(sent);
-        let keep = |(Planned { step, .. }, created): (&Planned, Option<Created>)| {
+        let keep = |(planned, created): (&Planned, Option<Created>)| {
+            let step = planned.step;
             let line = lines.get(step.op.name()).map_or(&[][..], Vec::as_slice);
             let Some(created) = created.filter(|created| line.contains(&created.node)) else {
-                self.claims.remove(&key(step.op));
+                self.claims.forget(step.op);
                 return None;
             };
             let lease =
                 if holders(line).contains(&created.node) { step.op.lease } else { step.lease() };
-            let claim =
-                self.claims.entry(key(step.op)).or_insert(Claim { created: None, ends: sent });
-            *claim = Claim { created: Some(created), ends: claim.ends.max(Instant::now() + lease) };
+            self.claims.record(planned, Some(created), Instant::now() + lease);
             let (grant, until) =
                 (session.floor + created.zxid as u64, session_end.min(sent + lease));
             Some(Kept { node: created.node, grant, lease, until })
@@ -250,16 +237,6 @@ impl Owned {
                 "ZooKeeper's leader may be about to end the session",
             ));
         }
-        Ok(Round { lines, kept })
+        Ok(Round { lines, kept, declined: HashMap::new() })
     }
-
-    fn doubt(&mut self, step: &Step) {
-        let ends = Instant::now() + step.lease();
-        let claim = self.claims.entry(key(step.op)).or_insert(Claim { created: None, ends });
-        *claim = Claim { created: None, ends: claim.ends.max(ends) };
-    }
-}
-
-fn key(op: &Op) -> (String, ClaimId) {
-    (op.name().to_owned(), op.claim)
 }

@@ -1,7 +1,7 @@
 //! One session, and how long the leader is sure to keep it.
 
 use std::{
-    collections::VecDeque,
+    collections::{HashMap, VecDeque},
     sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
@@ -13,11 +13,11 @@ use tokio::{
     task::JoinHandle,
     time::{Instant, sleep_until},
 };
-use zookeeper_client::{Acls, Client, CreateMode, CreateOptions, Error, TlsOptions};
+use zookeeper_client::{Acls, Client, CreateMode, CreateOptions, Error, StateWatcher, TlsOptions};
 
 use super::paths;
 use crate::store::{
-    StoreError,
+    InstanceId, Listener, Signal, StoreError,
     consensus::{Cluster, Node},
 };
 
@@ -28,6 +28,8 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 /// The client also allows itself only this long to connect.
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 const BEATS_PER_TIMEOUT: u32 = 8;
+
+pub(super) type Listeners = Arc<Mutex<HashMap<InstanceId, Listener>>>;
 
 pub(super) struct Session {
     pub client: Client,
@@ -44,7 +46,11 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub async fn open(cluster: Cluster, timeout: Duration) -> Result<Arc<Self>, StoreError> {
+    pub async fn open(
+        cluster: Cluster,
+        timeout: Duration,
+        listeners: Listeners,
+    ) -> Result<Arc<Self>, StoreError> {
         let opened = Instant::now();
         let client = connect(&cluster, timeout).await?;
         let acls = if cluster.login.is_some() { Acls::creator_all() } else { Acls::anyone_all() };
@@ -52,7 +58,16 @@ impl Session {
         let (root, beats, heart) = (cluster.root, Mutex::default(), OnceLock::new());
         let session =
             Arc::new(Self { client, asked_for: timeout, floor, root, acls, opened, beats, heart });
-        session.heart.get_or_init(|| tokio::spawn(keep_beating(Arc::downgrade(&session))));
+        let (states, weak) = (session.client.state_watcher(), Arc::downgrade(&session));
+        let heart = async move {
+            tokio::select! {
+                // The last change is announced before the heartbeat stops for it.
+                biased;
+                () = announce_changes(states, listeners) => {}
+                () = keep_beating(weak) => {}
+            }
+        };
+        session.heart.get_or_init(|| tokio::spawn(heart));
         Ok(session)
     }
 
@@ -114,6 +129,16 @@ impl Session {
         let beats = self.beats.lock();
         let known = beats.iter().find(|&&(_, answered)| answered + timeout / 4 <= sent);
         known.map_or(self.opened, |&(sent, _)| sent) + timeout
+    }
+}
+
+/// A session that moved may have missed wake-ups, and one that ended has lost its claims.
+async fn announce_changes(mut states: StateWatcher, listeners: Listeners) {
+    loop {
+        states.changed().await;
+        for listener in listeners.lock().values() {
+            listener.send(Signal::CheckAll);
+        }
     }
 }
 

@@ -4,7 +4,7 @@
 -- READ COMMITTED locks no gaps, so transactions on different keys do not meet.
 SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
 SET SESSION autocommit = 1, completion_type = 'NO_CHAIN', innodb_lock_wait_timeout = 1,
-    net_read_timeout = 1, net_write_timeout = 1;
+    lock_wait_timeout = 1, net_read_timeout = 1, net_write_timeout = 1;
 SELECT 'innodb_flush_log_at_trx_commit' FROM DUAL WHERE @@innodb_flush_log_at_trx_commit IN (0, 2)
 UNION SELECT 'sync_binlog' FROM DUAL WHERE @@log_bin AND @@sync_binlog <> 1;
 
@@ -17,6 +17,9 @@ SET SESSION wait_timeout = 1;
 START TRANSACTION;
 INSERT INTO tower_lock_keys (name, claims, expires) VALUES $1
 ON DUPLICATE KEY UPDATE expires = expires;
+
+-- name: query
+$1
 
 -- name: read
 SELECT LOWER(HEX(name)), claims, expires,

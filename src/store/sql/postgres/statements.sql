@@ -13,6 +13,12 @@ SET LOCAL lock_timeout = '1s';
 INSERT INTO tower_lock_keys (name, claims, expires) VALUES $1
 ON CONFLICT (name) DO UPDATE SET expires = 0 WHERE false;
 
+-- name: query
+-- Statements sent together are one transaction. A server that waits for a locked table does not
+-- notice that its client has left.
+SET LOCAL lock_timeout = '1s';
+$1
+
 -- name: read
 SELECT encode(name, 'hex'), claims, expires,
     (SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint),

@@ -50,7 +50,7 @@ async fn a_crowded_instance_does_not_starve_another() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_woken_waiter_enters_without_asking_and_renews_at_once() {
+async fn a_woken_waiter_enters_without_asking_and_soon_has_a_full_lease() {
     let world = World::default();
     let guard = world.locker().lock("k").await.unwrap();
     let waiter = queue(world.locker().lock("k")).await;

@@ -48,7 +48,7 @@ async fn a_held_key_is_busy_until_it_is_released(world: &World<'_>) {
     let (a, b) = world.pair().await;
     let guard = a.try_lock("key").await.expect("the key is free");
     assert!(matches!(b.try_lock("key").await, Err(Error::Busy)));
-    let attempts = Wait::attempts(3, A_MOMENT / 4..=A_MOMENT / 2);
+    let attempts = Wait::attempts(3, A_MOMENT..=A_MOMENT * 2);
     assert!(matches!(b.lock("key").wait(attempts).await, Err(Error::Busy)));
     drop(b.try_lock("other").await.expect("another key is free"));
 

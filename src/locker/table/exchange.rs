@@ -14,7 +14,7 @@ use crate::{
     store::{Action, ClaimId, Mode, Op, Reply, Signal, StoreError},
 };
 
-/// With no wake-up to count on, a claim asks again after an eighth of its age, within these bounds.
+/// With no wake-up to count on, a claim asks again after a sixteenth of its age, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
@@ -227,7 +227,7 @@ impl Table {
 
     fn retry_at(&mut self, index: usize) -> Moment {
         let age = self.now - self.claims[index].made_at;
-        self.now + self.jitter((age / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
+        self.now + self.jitter((age / 16).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
     }
 
     fn jitter(&mut self, pause: Duration) -> Duration {
@@ -294,9 +294,11 @@ impl Table {
                 claim.early_signal = Some(EarlySignal::Granted(grant))
             }
             Phase::Waiting if !claim.distrusts_signals && claim.is_fresh_at(self.now) => {
+                // It enters on the short lease of a waiting claim. Most turns end before they need
+                // a longer one, and so save the store a write.
+                let renew_at = self.now + claim.valid_for / 50;
                 self.start_turn(index, grant);
-                // It entered on the short lease of a waiting claim.
-                self.send_now(index);
+                self.send_at(index, renew_at);
             }
             Phase::Placing { .. } | Phase::Waiting => self.send_now(index),
             Phase::Granted(_) | Phase::Lost { .. } | Phase::Leaving { .. } => {}

@@ -23,6 +23,10 @@ use crate::{
 /// has other terms. Under overload the front leaves all the time, and the lane would never get in.
 const MAX_CHANGES_OF_TERMS: u8 = 3;
 
+/// A store that leaves a question open for this long is not merely busy. For a first question,
+/// half the wait is enough.
+const SILENCE: Duration = Duration::from_millis(500);
+
 pub(super) struct Lane {
     pub name: SmolStr,
     pub resource: &'static str,
@@ -128,8 +132,9 @@ impl Table {
     }
 
     /// What keeps the lane's queue waiting, if it is the store and not another holder.
-    pub(super) fn store_trouble(&self, lane: usize, patience: Duration) -> Option<StoreError> {
+    pub(super) fn store_trouble(&self, lane: usize, wait: Duration) -> Option<StoreError> {
         let claim = &self.claims[*self.lanes[lane].asking.first()?];
+        let patience = if claim.found_taken { SILENCE } else { SILENCE.min(wait / 2) };
         claim.failure.clone().or_else(|| {
             let silence = self.now - claim.unanswered_since?;
             (silence >= patience)

@@ -20,9 +20,6 @@ use super::{Table, Timer, claim::Phase, queue::Spot};
 use crate::locker::{Error, Options, clock::FOREVER, validity::Validity};
 use crate::store::StoreError;
 
-/// A store that leaves a question open for this long, or for half the wait, is not merely busy.
-const SILENCE: Duration = Duration::from_millis(500);
-
 pub(super) struct Ticket {
     pub options: Options,
     /// Asked for on behalf of a running hold.
@@ -245,10 +242,10 @@ impl Table {
         if ticket.missing == 0 {
             return;
         }
-        let patience = SILENCE.min(ticket.wait / 2);
+        let wait = ticket.wait;
         let trouble = (self.tickets[index].parts.iter())
             .filter(|part| matches!(part.state, PartState::Queued(_)))
-            .find_map(|part| self.store_trouble(part.lane, patience));
+            .find_map(|part| self.store_trouble(part.lane, wait));
         self.fail(index, trouble.map_or(Error::Busy, Error::Unavailable));
     }
 

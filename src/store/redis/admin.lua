@@ -1,6 +1,6 @@
 -- Everything but batches. Follows counter.lua and line.lua.
 --
--- KEYS, after the counter: a lock key and its line key, for `inspect` and `release`.
+-- KEYS, after the counter: a lock key, for `inspect` and `release`.
 -- ARGV[3]: what to do.
 --   watch    Looks for a loss of data. Adds to the reply for how many ms nothing is granted.
 --   check    Also writes, as a grant would.
@@ -15,7 +15,7 @@ if #KEYS == 1 then
   return reply
 end
 
-local key = load(KEYS[2], KEYS[3], true)
+local key = load(KEYS[2], true)
 local holders = {}
 if key.holder == GROUP then
   local group = call('ZRANGEBYSCORE', key.line, digits(now), '+inf', 'WITHSCORES')

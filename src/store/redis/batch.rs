@@ -1,8 +1,8 @@
 //! Turns a batch into calls of `claims.lua`, and their answers into replies.
 
-use std::{fmt::Write, time::Duration};
+use std::{fmt, time::Duration};
 
-use redis::{RedisWrite, Value};
+use redis::Value;
 
 use super::{
     RedisStore,
@@ -10,7 +10,7 @@ use super::{
     error,
     node::Answer,
 };
-use crate::store::{Action, ClaimId, Op, Reply, StoreError};
+use crate::store::{Action, Op, Reply, StoreError};
 
 // The statuses of `claims.lua`.
 const ABSENT: i64 = 0;
@@ -91,17 +91,7 @@ impl RedisStore {
         let effect = if withdrawals == ops.len() { Effect::Plain } else { Effect::Grants };
         let mut call = Call::new(&CLAIMS, slot, effect, ops.iter().map(|op| op.name()));
         self.history.brief(&mut call);
-        call.command.arg(withdrawals);
-
-        // Neighbours nearly always have the same terms, so they are formatted once for each run.
-        let (mut terms, mut text) = (None, String::with_capacity(32));
-        for op in ops {
-            if terms.replace((op.action, op.mode, op.lease)) != terms {
-                write_terms(&mut text, op);
-            }
-            call.command.write_arg(&hex(op.claim));
-            call.command.write_arg(text.as_bytes());
-        }
+        call.add_batch(ops.iter().map(|&op| (op, Terms(op))));
         call
     }
 
@@ -173,22 +163,25 @@ fn leading_withdrawals(ops: &[&Op]) -> usize {
     ops.iter().take_while(|op| op.action == Action::Withdraw).count()
 }
 
-fn write_terms(text: &mut String, op: &Op) {
-    let action = match op.action {
-        Action::Withdraw => 'w',
-        Action::Renew => 'r',
-        Action::Try => 't',
-        Action::Queue => 'q',
-    };
-    let [lease, waiting] = [op.lease, op.waiting_lease()].map(|lease| lease.as_millis() as u64);
-    text.clear();
-    write!(text, "{action} {} {lease} {waiting}", op.mode).expect("a string takes any text");
+/// All that the script needs of an operation but its key and its claim.
+struct Terms<'a>(&'a Op);
+
+impl PartialEq for Terms<'_> {
+    fn eq(&self, Self(other): &Self) -> bool {
+        (self.0.action, self.0.mode, self.0.lease) == (other.action, other.mode, other.lease)
+    }
 }
 
-/// What `Display` writes, without the cost of a formatter.
-pub(super) fn hex(claim: ClaimId) -> [u8; 32] {
-    let halves = [claim.instance.0, claim.serial];
-    std::array::from_fn(|index| {
-        b"0123456789abcdef"[(halves[index / 16] >> (60 - 4 * (index % 16))) as usize & 15]
-    })
+impl fmt::Display for Terms<'_> {
+    fn fmt(&self, text: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(op) = self;
+        let action = match op.action {
+            Action::Withdraw => 'w',
+            Action::Renew => 'r',
+            Action::Try => 't',
+            Action::Queue => 'q',
+        };
+        let [lease, waiting] = [op.lease, op.waiting_lease()].map(|lease| lease.as_millis() as u64);
+        write!(text, "{action} {} {lease} {waiting}", op.mode)
+    }
 }

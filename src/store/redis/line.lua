@@ -10,9 +10,12 @@
 local GROUP, FOREIGN = 'group', 'foreign'
 local FIRST_PLACE, LAST_PLACE = -2 ^ 53, '-100000000000000'
 
-local function load(lock, line, has_line)
+-- On a cluster the caller also lists the line keys, after the lock keys, as the server demands.
+local LINE = string.sub(KEYS[1], 1, -#'grants' - 1) .. 'line:'
+
+local function load(lock, has_line)
   if not now then read_clock() end
-  local key = { lock = lock, line = line, has_line = has_line }
+  local key = { lock = lock, line = LINE .. lock, has_line = has_line }
   local value = call('GET', lock)
   if value then
     key.holder, key.mode, key.grant = string.match(value, '^(%w+)/([xs%d]+)/(%d+)$')

@@ -1,11 +1,11 @@
 //! What Redlock needs of a single server.
 
-use std::sync::Arc;
+use std::{fmt::Display, sync::Arc};
 
-use redis::{Cmd, RedisWrite, Value};
+use redis::{Cmd, Value};
 
 use super::{
-    RedisStore, batch,
+    RedisStore,
     call::{Call, Effect, Slot, VOTES},
     error,
     policy::Policy,
@@ -29,21 +29,22 @@ impl RedisStore {
         stores.collect()
     }
 
-    /// Runs `votes.lua`, whose own arguments `write_terms` adds before the claim ids. `read` gets
-    /// the counter's last number and the script's own part of the reply.
+    /// Runs `votes.lua` on operations with their terms, and the arguments of its own that `finish`
+    /// adds. `read` gets the counter's last number and the script's own part of the reply.
     pub(in crate::store) async fn vote<'a, T>(
         &self,
-        ops: impl ExactSizeIterator<Item = &'a Op> + Clone,
-        write_terms: impl FnOnce(&mut Cmd),
+        steps: impl ExactSizeIterator<Item = (&'a Op, impl PartialEq + Display)> + Clone,
+        finish: impl FnOnce(&mut Cmd),
         read: impl FnOnce(u64, &[Value]) -> Option<T>,
     ) -> Result<T, StoreError> {
+        let ops = steps.clone().map(|(op, _)| op);
         self.history.note_leases(ops.clone());
         let grants = ops.clone().any(|op| op.action != Action::Withdraw);
         let effect = if grants { Effect::Grants } else { Effect::Plain };
-        let mut call = Call::new(&VOTES, Slot::default(), effect, ops.clone().map(Op::name));
+        let mut call = Call::new(&VOTES, Slot::default(), effect, ops.map(Op::name));
         self.history.brief(&mut call);
-        write_terms(&mut call.command);
-        ops.for_each(|op| call.command.write_arg(&batch::hex(op.claim)));
+        call.add_batch(steps);
+        finish(&mut call.command);
 
         let answer = self.topology.run(&[&call]).await?.pop().ok_or_else(error::malformed)??;
         let rest = self.read(&call, &answer)?;

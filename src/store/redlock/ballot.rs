@@ -1,10 +1,10 @@
 //! What `votes.lua` is asked, and what it answers.
 
-use std::fmt::Write;
+use std::fmt;
 
-use redis::{RedisWrite, Value};
+use redis::{Cmd, Value};
 
-use crate::store::{Action, Op, RedisStore, StoreError};
+use crate::store::{Action, Mode, Op, RedisStore, StoreError};
 
 /// One thing to do to one claim, which goes by the id that the nodes know it under.
 #[derive(Clone)]
@@ -23,22 +23,36 @@ impl Step {
         step
     }
 
-    fn write_terms(&self, number: u64, text: &mut String) -> std::fmt::Result {
-        let action = match self.op.action {
+    fn terms(&self, number: u64) -> Terms {
+        let Self { op, slot, restores } = self;
+        let action = match op.action {
             Action::Withdraw => "withdraw",
             Action::Renew => "renew",
-            _ if self.restores => "restore",
+            _ if *restores => "restore",
             Action::Try | Action::Queue => "take",
         };
-        text.clear();
-        write!(text, "{action} {} {} {} ", self.op.mode, self.op.lease.as_millis(), self.slot)?;
         // Numbers follow the nodes' clocks, so this is roughly when the waiting began.
-        let ticket = |millis| number.saturating_sub(1000 * millis as u64);
-        self.waited_millis().map_or(Ok(()), |millis| write!(text, "{:016}", ticket(millis)))
+        let ticket =
+            op.waited.map(|waited| number.saturating_sub(1000 * waited.as_millis() as u64));
+        Terms { action, mode: op.mode, lease: op.lease.as_millis() as u64, slot: *slot, ticket }
     }
+}
 
-    fn waited_millis(&self) -> Option<u128> {
-        self.op.waited.map(|waited| waited.as_millis())
+/// All that the script needs of a step but its key and its claim.
+#[derive(PartialEq)]
+struct Terms {
+    action: &'static str,
+    mode: Mode,
+    lease: u64,
+    slot: u32,
+    ticket: Option<u64>,
+}
+
+impl fmt::Display for Terms {
+    fn fmt(&self, text: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { action, mode, lease, slot, ticket } = self;
+        write!(text, "{action} {mode} {lease} {slot} ")?;
+        ticket.map_or(Ok(()), |ticket| write!(text, "{ticket:016}"))
     }
 }
 
@@ -76,24 +90,11 @@ pub(super) struct Votes {
 
 impl Ballot {
     pub(super) async fn put_to(&self, node: &RedisStore) -> Result<Votes, StoreError> {
-        let ops = self.steps.iter().map(|step| &step.op);
-        node.vote(ops, |command| self.write(command), |last, rest| self.read(last, rest)).await
-    }
-
-    fn write(&self, command: &mut redis::Cmd) {
-        let withdrawals = self.steps.iter().take_while(|step| step.op.action == Action::Withdraw);
-        command.arg(self.number).arg(withdrawals.count()).arg(self.usual_lease);
-        command.arg(self.founders.as_str());
-
-        // Neighbours nearly always have the same terms, so they are formatted once for each run.
-        let (mut last, mut text) = (None, String::with_capacity(48));
-        for step @ Step { op, slot, restores } in &self.steps {
-            let terms = Some((op.action, op.mode, op.lease, slot, restores, step.waited_millis()));
-            if std::mem::replace(&mut last, terms) != terms {
-                step.write_terms(self.number, &mut text).expect("a string takes any text");
-            }
-            command.write_arg(text.as_bytes());
-        }
+        let steps = self.steps.iter().map(|step| (&step.op, step.terms(self.number)));
+        let finish = |command: &mut Cmd| {
+            command.arg(self.number).arg(self.usual_lease).arg(self.founders.as_str());
+        };
+        node.vote(steps, finish, |last, rest| self.read(last, rest)).await
     }
 
     fn read(&self, counter_after: u64, reply: &[Value]) -> Option<Votes> {

@@ -1,8 +1,7 @@
--- One node's votes on a ballot. Follows counter.lua, line.lua and wants.lua.
+-- One node's votes on a ballot. Follows batch.lua and wants.lua.
 --
--- KEYS, after the counter: each step's lock key, then each step's line key.
--- ARGV, from the third: the number to raise the counter to, the number of leading withdrawals, the
--- instance's usual lease in milliseconds, the founders, each step's terms, each step's claim id.
+-- ARGV, from the sixth: the number to raise the counter to, the instance's usual lease in
+-- milliseconds, the founders.
 -- Terms are "<withdraw|renew|take|restore> <x|s|permits> <lease ms> <slot> <ticket, if it waits>".
 --
 -- The reply goes on with the counter as it was, the time, the server's run id and the founders,
@@ -12,9 +11,7 @@ local NO, YES, MISMATCH, ABSTAINS, FAILED = 0, 1, 2, 3, 4
 -- A permit's slot stands in the line key as "<id>#", at the score FIRST_SLOT - slot.
 local FIRST_SLOT = -2
 
-local count, withdrawals = (#KEYS - 1) / 2, tonumber(ARGV[4])
-local number, usual_lease = ARGV[3], tonumber(ARGV[5])
-local any_line = count > 0 and call('EXISTS', unpack(KEYS, count + 2)) > 0
+local number, usual_lease = ARGV[6], tonumber(ARGV[7])
 local raises = count == 0
 if not now then read_clock() end
 reply[3], reply[4], reply[5], reply[6] = reply[1] > 0 and reply[1] or micros, micros, '', ''
@@ -30,8 +27,8 @@ if count == 0 or count > withdrawals then
   local run_id = string.match(info, 'run_id:(%x+)')
   uptime = (string.match(info, 'uptime_in_seconds:(%-?%d+)') - 1) * 1000 + now % 1000
   founders = call('GET', founders_key)
-  if not founders and ARGV[6] ~= '' then
-    founders = ARGV[6]
+  if not founders and ARGV[8] ~= '' then
+    founders = ARGV[8]
     call('SET', founders_key, founders)
   end
   is_founder = founders and string.find(founders, run_id, 1, true)
@@ -145,81 +142,39 @@ function actions.restore(key, id, terms)
   return place(key, id, terms, terms.slot)
 end
 
-local known_terms = {}
-local function terms_of(index)
-  local text = ARGV[6 + index]
-  local terms = known_terms[text]
-  if not terms then
-    local action, mode, lease, slot, ticket = string.match(text, '^(%a+) (%w+) (%d+) (%d+) (%d*)$')
-    terms = { action = action, mode = mode, lease = lease, slot = tonumber(slot) }
-    terms.permits, terms.ticket = tonumber(mode), ticket ~= '' and ticket
-    known_terms[text] = terms
-  end
+local function read_terms(text)
+  local action, mode, lease, slot, ticket = string.match(text, '^(%a+) (%w+) (%d+) (%d+) (%d*)$')
+  local terms = { action = action, mode = mode, lease = lease, slot = tonumber(slot) }
+  terms.permits, terms.ticket = tonumber(mode), ticket ~= '' and ticket
+  terms.takes_long_path = terms.ticket
   return terms
 end
 
-local function apply(index, terms, has_line)
-  local key = load(KEYS[index + 1], KEYS[count + index + 1], has_line)
-  drop_expired_holders(key)
-  local status, value = actions[terms.action](key, ARGV[6 + count + index], terms)
+local function tail_for(terms)
+  if terms.action ~= 'take' or terms.permits then return end
+  local ok, votes = pcall(may_vote, terms)
+  return ok and votes and '/' .. terms.mode .. '/' .. number
+end
+
+local function apply(index, terms, lined)
+  local key, id = operands(index, lined)
+  local status, value = actions[terms.action](key, id, terms)
   -- Only wants can be left in the line of a key that nobody holds.
   if key.has_line and not key.holder then call('PEXPIRE', key.line, WANT_LASTS) end
   return status, value
 end
 
--- One bad key fails alone.
-local function apply_alone(index, terms, has_line)
-  local ok, status, value = pcall(apply, index, terms, has_line)
-  if not ok then status, value = FAILED, type(status) == 'table' and status.err or status end
-  if status ~= YES or value ~= 0 then
-    local length = #reply
-    reply[length + 1], reply[length + 2], reply[length + 3] = index, status, value
-  end
+local took_idle = run_batch(read_terms, tail_for, function(index, terms, lined)
+  local ok, status, value = pcall(apply, index, terms, lined)
+  if not ok or status ~= YES or value ~= 0 then report(index, FAILED, ok, status, value) end
   raises = raises or index > withdrawals and status ~= NO
-  any_line = any_line or made_line
-end
-
-local function has_line(index)
-  return any_line and call('EXISTS', KEYS[count + index + 1]) == 1
-end
-
--- The short path of a withdrawal: nobody wants the key, so one DEL serves the whole ballot.
-if withdrawals > 0 then
-  local values, finished = call('MGET', unpack(KEYS, 2, withdrawals + 1)), {}
-  for index = 1, withdrawals do
-    local terms, value, lined = terms_of(index), values[index], has_line(index)
-    if lined or terms.ticket then
-      apply_alone(index, terms, lined)
-    elseif value and string.find(value, ARGV[6 + count + index], 1, true) == 1 then
-      finished[#finished + 1] = KEYS[index + 1]
-    end
-  end
-  if #finished > 0 then call('DEL', unpack(finished)) end
-end
-
--- The short path of a new claim: one SET NX.
-local function take_idle(index, terms)
-  if not terms.tail then
-    if terms.action ~= 'take' or terms.permits then return false end
-    local ok, votes = pcall(may_vote, terms)
-    if not ok or not votes then return false end
-    terms.tail = '/' .. terms.mode .. '/' .. number
-  end
-  local value = ARGV[6 + count + index] .. terms.tail
-  local set = redis.pcall('SET', KEYS[index + 1], value, 'NX', 'PX', terms.lease)
-  return set and set.ok
-end
-
-for index = withdrawals + 1, count do
-  local terms, lined = terms_of(index), has_line(index)
-  if not lined and take_idle(index, terms) then raises = true else apply_alone(index, terms, lined) end
-end
+end)
 
 local raised = math.max(reply[3], tonumber(number))
 if count == 0 then
   -- An empty ballot is also the test that the node can write.
   write_number(raised)
-elseif raises and raised > reply[1] then
+elseif (raises or took_idle) and raised > reply[1] then
   pcall(write_number, raised)
 end
 return reply

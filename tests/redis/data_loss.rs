@@ -116,7 +116,7 @@ async fn a_counter_far_ahead_of_the_clock_closes_the_server_for_a_lease_only() {
     let server = RedisServer::start().await;
     let (seconds, _): (u64, u64) = server.query(&["TIME"]).await;
     let ahead = (seconds + 3600) * 1_000_000;
-    server.run(&["SET", "tower-lock:_grants", &format!("{ahead} {ahead} 0")]).await;
+    server.run(&["SET", "tower-lock:_grants", &format!("{ahead} {ahead} 0 0")]).await;
     let client = || Client { lease: Duration::from_secs(1), ..Client::new(&server.url()) };
     let (first, second) = (client(), client());
     second.take("a").await;

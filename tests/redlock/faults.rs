@@ -136,7 +136,7 @@ async fn fences_rise_after_the_node_that_was_far_ahead_is_gone() {
     let (proxies, url) = nodes.proxied();
     let first = connect(&url, LONG).await;
     proxies[3..].iter().for_each(|proxy| proxy.refuse());
-    nodes[0].run(&["SET", "tower-lock:_grants", &format!("{AHEAD} 1 0")]).await;
+    nodes[0].run(&["SET", "tower-lock:_grants", &format!("{AHEAD} 1 0 0")]).await;
     let held = first.lock("key").await.unwrap();
     let fence = held.fence();
     assert!(fence / 1024 > AHEAD);

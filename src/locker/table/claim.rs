@@ -4,7 +4,11 @@ use std::time::Duration;
 
 use crate::locker::clock::Moment;
 
-use super::{Confirm, Table, Timer, turn::Turn};
+use super::{
+    Confirm, Table,
+    timers::{Owner, Timer},
+    turn::Turn,
+};
 use crate::{
     locker::{Lease, telemetry::Event},
     store::{ClaimId, Mode, StoreError},
@@ -42,7 +46,7 @@ pub(super) struct Claim {
     pub failure: Option<StoreError>,
     pub failures: u8,
     pub confirm: Option<Confirm>,
-    timer: Option<Moment>,
+    pub timer: Timer,
 }
 
 #[derive(Clone, Copy)]
@@ -118,7 +122,7 @@ impl Table {
             failure: None,
             failures: 0,
             confirm: None,
-            timer: None,
+            timer: Timer::default(),
         });
         self.lanes[lane].users += 1;
         self.lanes[lane].asking.push(claim);
@@ -176,28 +180,19 @@ impl Table {
     pub(super) fn remove_claim(&mut self, index: usize) {
         self.stop_counting_withdrawal(index);
         self.answer_release(index, None);
+        self.clear_timer(Owner::Claim(index));
         let claim = self.claims.remove(index);
-        if let Some(at) = claim.timer {
-            self.timers.remove(&(at, Timer::Claim(index)));
-        }
         self.release_lane(claim.lane);
     }
 
     /// Makes sure that the claim's timer fires no later than it is next needed.
-    pub(super) fn set_timer(&mut self, index: usize) {
-        let claim = &mut self.claims[index];
-        if let Some(at) = claim.next_timer()
-            && claim.timer.is_none_or(|set| at < set)
-        {
-            if let Some(set) = claim.timer.replace(at) {
-                self.timers.remove(&(set, Timer::Claim(index)));
-            }
-            self.timers.insert((at, Timer::Claim(index)));
+    pub(super) fn set_claim_timer(&mut self, index: usize) {
+        if let Some(at) = self.claims[index].next_timer() {
+            self.set_timer(Owner::Claim(index), at);
         }
     }
 
     pub(super) fn on_claim_timer(&mut self, index: usize) {
-        self.claims[index].timer = None;
         match self.claims[index].phase {
             Phase::Leaving { give_up_at, .. } if give_up_at <= self.now => {
                 self.report_failed_release(index, StoreError::transient("no answer to a release"));
@@ -209,7 +204,7 @@ impl Table {
         if self.claims[index].send_at.is_some_and(|at| at <= self.now) {
             self.send_now(index);
         }
-        self.set_timer(index);
+        self.set_claim_timer(index);
     }
 
     pub(super) fn report_failed_release(&mut self, index: usize, failure: StoreError) {

@@ -61,7 +61,7 @@ impl Table {
 
     fn send_at(&mut self, index: usize, at: Moment) {
         self.claims[index].send_at = Some(at);
-        self.set_timer(index);
+        self.set_claim_timer(index);
     }
 
     /// The next operation for the store. Its outcome goes to [`Self::on_reply`].

@@ -15,22 +15,19 @@ mod exchange;
 mod lane;
 mod queue;
 mod ticket;
+mod timers;
 mod turn;
 
-use std::{
-    collections::{BTreeSet, VecDeque},
-    hash::RandomState,
-    sync::Arc,
-    task::Waker,
-    time::Duration,
-};
+use std::{collections::VecDeque, hash::RandomState, sync::Arc, task::Waker, time::Duration};
 
 use crate::locker::clock::Moment;
 use hashbrown::HashTable;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use self::{claim::Claim, exchange::Outbox, lane::Lane, queue::Spot, ticket::Ticket};
+use self::{
+    claim::Claim, exchange::Outbox, lane::Lane, queue::Spot, ticket::Ticket, timers::Timers,
+};
 pub(super) use self::{
     exchange::Receipt,
     ticket::{Admission, Admissions},
@@ -67,16 +64,9 @@ pub(super) struct Table {
     marked: VecDeque<usize>,
     /// Granted claims that may have room for their queue. A lane looks after its exclusive one.
     vacant: VecDeque<usize>,
-    timers: BTreeSet<(Moment, Timer)>,
+    timers: Timers,
     outbox: Outbox,
     effects: Effects,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
-    // First, so that a claim's last retry is made before a ticket that is due with it gives up.
-    Claim(usize),
-    Ticket(usize),
 }
 
 /// What must happen once the table is unlocked, because it runs other people's code.
@@ -109,7 +99,7 @@ impl Table {
             hasher: RandomState::new(),
             marked: VecDeque::new(),
             vacant: VecDeque::new(),
-            timers: BTreeSet::new(),
+            timers: Timers::default(),
             outbox: Outbox::default(),
             effects: Effects::default(),
         }
@@ -143,23 +133,6 @@ impl Table {
             && confirmations.is_empty()
             && events.is_empty();
         (!none).then(|| std::mem::take(&mut self.effects))
-    }
-
-    pub fn next_timer(&self) -> Option<Moment> {
-        self.timers.first().map(|&(at, _)| at)
-    }
-
-    pub fn fire_timers(&mut self) {
-        while let Some(&(at, timer)) = self.timers.first()
-            && at <= self.now
-        {
-            self.timers.pop_first();
-            match timer {
-                Timer::Claim(claim) => self.on_claim_timer(claim),
-                Timer::Ticket(ticket) => self.on_wait_over(ticket),
-            }
-            self.settle();
-        }
     }
 
     /// Refuses the requests that wait and those to come, except on behalf of running holds.

@@ -16,7 +16,12 @@ use smallvec::SmallVec;
 use smol_str::SmolStr;
 use tokio::sync::oneshot;
 
-use super::{Table, Timer, claim::Phase, queue::Spot};
+use super::{
+    Table,
+    claim::Phase,
+    queue::Spot,
+    timers::{Owner, Timer},
+};
 use crate::locker::{Error, Options, clock::FOREVER, validity::Validity};
 use crate::store::StoreError;
 
@@ -28,7 +33,7 @@ pub(super) struct Ticket {
     missing: usize,
     wait: Duration,
     deadline: Moment,
-    timer_is_set: bool,
+    pub timer: Timer,
     failure: Option<Error>,
     /// Releases that must be done before the failure is told.
     releases: Vec<oneshot::Receiver<StoreError>>,
@@ -103,7 +108,7 @@ impl Table {
             parts,
             wait,
             deadline: self.now + wait,
-            timer_is_set: false,
+            timer: Timer::default(),
             failure: None,
             releases: Vec::new(),
             waker: None,
@@ -140,9 +145,8 @@ impl Table {
         if !ticket.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
             ticket.waker = Some(waker.clone());
         }
-        if !std::mem::replace(&mut ticket.timer_is_set, true) {
-            self.timers.insert((ticket.deadline, Timer::Ticket(index)));
-        }
+        let deadline = ticket.deadline;
+        self.set_timer(Owner::Ticket(index), deadline);
         Poll::Pending
     }
 
@@ -159,7 +163,7 @@ impl Table {
     }
 
     fn enter(&mut self, index: usize) -> Admissions {
-        self.clear_timer(index);
+        self.clear_timer(Owner::Ticket(index));
         let parts = self.tickets.remove(index).parts;
         let is_set = parts.len() > 1;
         let mut admissions = Admissions::new();
@@ -237,15 +241,13 @@ impl Table {
     }
 
     pub(super) fn on_wait_over(&mut self, index: usize) {
-        let ticket = &mut self.tickets[index];
-        ticket.timer_is_set = false;
+        let ticket = &self.tickets[index];
         if ticket.missing == 0 {
             return;
         }
-        let wait = ticket.wait;
-        let trouble = (self.tickets[index].parts.iter())
+        let trouble = (ticket.parts.iter())
             .filter(|part| matches!(part.state, PartState::Queued(_)))
-            .find_map(|part| self.store_trouble(part.lane, wait));
+            .find_map(|part| self.store_trouble(part.lane, ticket.wait));
         self.fail(index, trouble.map_or(Error::Busy, Error::Unavailable));
     }
 
@@ -265,7 +267,7 @@ impl Table {
 
     /// Leaves the ticket with no keys, no spots and no timer.
     fn dissolve(&mut self, ticket: usize) {
-        self.clear_timer(ticket);
+        self.clear_timer(Owner::Ticket(ticket));
         self.give_back(ticket, 0);
         for part in std::mem::take(&mut self.tickets[ticket].parts) {
             self.leave_lane(part.lane);
@@ -288,13 +290,6 @@ impl Table {
                     self.vacate(admission.claim, None);
                 }
             }
-        }
-    }
-
-    fn clear_timer(&mut self, index: usize) {
-        let ticket = &mut self.tickets[index];
-        if std::mem::take(&mut ticket.timer_is_set) {
-            self.timers.remove(&(ticket.deadline, Timer::Ticket(index)));
         }
     }
 }

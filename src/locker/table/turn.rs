@@ -124,7 +124,7 @@ impl Table {
         {
             self.downgrade(index);
         }
-        self.set_timer(index);
+        self.set_claim_timer(index);
     }
 
     fn next_to_admit(&self, index: usize) -> Option<usize> {
@@ -154,7 +154,7 @@ impl Table {
             }
         }
         self.publish_deadline(index);
-        self.set_timer(index);
+        self.set_claim_timer(index);
     }
 
     /// Ends one hold.

@@ -1,6 +1,7 @@
 -- The start of every script: the grant counter, and what it tells of lost data.
 --
--- KEYS[1]: the counter, "<last number> <first number> <closed until>", all in microseconds.
+-- KEYS[1]: the counter, "<last number> <first number> <closed until> <lines until>". The last is in
+-- milliseconds, and no line key outlasts it. The others are in microseconds.
 -- ARGV[1]: the highest number that the caller has seen there, or 0.
 -- ARGV[2]: how long, in milliseconds, the leases that the caller knows of may still run.
 --
@@ -20,14 +21,15 @@ local function digits(number)
   return string.format('%.0f', number)
 end
 
-local last, first, closed_until = string.match(call('GET', KEYS[1]) or '', '^(%d+) (%d+) (%d+)$')
+local last, first, closed_until, lines_until =
+  string.match(call('GET', KEYS[1]) or '', '^(%d+) (%d+) (%d+) (%d+)$')
 local reply = { tonumber(last) or 0, 0 }
-closed_until = tonumber(closed_until) or 0
+closed_until, lines_until = tonumber(closed_until) or 0, tonumber(lines_until) or 0
 
 local function write_number(number)
   local text = digits(number)
   local closed = closed_until > micros and digits(closed_until) or '0'
-  call('SET', KEYS[1], text .. ' ' .. (first or text) .. ' ' .. closed)
+  call('SET', KEYS[1], text .. ' ' .. (first or text) .. ' ' .. closed .. ' ' .. digits(lines_until))
   reply[1], first = number, first or text
   return text
 end

@@ -50,6 +50,10 @@ local function keep_line_until(key, expiry)
   if now + call('PTTL', key.line) < expiry + 100 then
     call('PEXPIREAT', key.line, digits(expiry + 200))
   end
+  if lines_until < expiry + 200 then
+    lines_until = expiry + 1200
+    if first then write_number(reply[1]) else next_number() end
+  end
 end
 
 -- A group's lock key lasts exactly as long as its longest lease.

@@ -83,7 +83,11 @@ impl Table {
     fn compose(&mut self, index: usize) -> Option<(Op, Receipt)> {
         let claim = &mut self.claims[index];
         let lane = &self.lanes[claim.lane];
-        let front_waits = lane.queue.first().is_some_and(|spot| self.spots[spot].would_wait);
+        let front = lane.queue.first().map(|spot| &self.spots[spot]);
+        let front_waits = front.is_some_and(|spot| spot.would_wait);
+        // A set that is refused a key goes on to queue for it, so a needless refusal costs little.
+        let may_be_refused = self.store_queues
+            && front.is_some_and(|spot| !self.tickets[spot.ticket].options.wait.is_never());
         let action = match &mut claim.phase {
             Phase::Leaving { .. } => Action::Withdraw,
             Phase::Waiting | Phase::Granted(_) => Action::Renew,
@@ -93,7 +97,7 @@ impl Table {
                 if behind.is_none() || lane.withdrawing == 0 {
                     lane.queue.hear(&mut self.spots, Heard::Nothing, Heard::Question);
                 }
-                if *behind.get_or_insert(lane.withdrawing) > 0 {
+                if *behind.get_or_insert(if may_be_refused { 0 } else { lane.withdrawing }) > 0 {
                     return None;
                 }
                 Action::Try

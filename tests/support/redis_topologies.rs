@@ -331,7 +331,10 @@ impl Cluster {
         for node in &self.nodes {
             eventually("every node has heard of it", async || {
                 let view: String = node.try_query(&["CLUSTER", "NODES"]).await.unwrap_or_default();
-                !view.contains("fail") && view.matches("slave").count() == Self::SHARDS
+                !view.contains("fail")
+                    && view.matches("slave").count() == Self::SHARDS
+                    // A primary that has just come back refuses writes for a while.
+                    && node.says(&["CLUSTER", "INFO"], "cluster_state:ok").await
             })
             .await;
         }

@@ -8,13 +8,13 @@ use std::{
     time::Duration,
 };
 
-use super::clock::Moment;
 use smallvec::SmallVec;
 use smol_str::SmolStr;
 use tracing::{Span, field::Empty};
 
 use super::{
     Error, Guard, Hold, Key, Lease, Locker, Options, Wait,
+    clock::Moment,
     seat::{Seat, Seats},
     table::{Admissions, Table},
     telemetry::Outcome,

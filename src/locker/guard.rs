@@ -4,10 +4,9 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use super::clock::Moment;
 use tokio::sync::oneshot;
 
-use super::{Error, Hold, seat::Seat, table::Confirm};
+use super::{Error, Hold, clock::Moment, seat::Seat, table::Confirm};
 
 /// Keeps a lock, and releases it when dropped: at once, from any thread, with or without a runtime.
 ///

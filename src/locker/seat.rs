@@ -3,12 +3,12 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU32, Ordering},
 };
 
-use super::clock::Moment;
 use smallvec::SmallVec;
 use smol_str::SmolStr;
 
 use super::{
     Key, Locker,
+    clock::Moment,
     table::{Admission, Confirm, Table},
 };
 use crate::store::Mode;

@@ -54,6 +54,9 @@ pub fn rows(rows: &mut Rows) {
     let title = "Sets of the same 3 keys, network, 4 instances, 64 clients, 100 µs hold";
     let sets = Load { keys: Keys::Among(3), ..hot }.with_sets_of(3);
     rows.add("key-sets-same", title, move |row| contend(row, sets));
+    let title = "Sets of a hot key and 2 free ones, network, 4 instances, 64 clients, 100 µs hold";
+    let sets = Load { keys: Keys::HotAndFresh, ..hot }.with_sets_of(3);
+    rows.add("key-sets-cart", title, move |row| contend(row, sets));
     let title = "Sets of 3 keys out of 16, network, 4 instances, 64 clients, 100 µs hold";
     let sets = Load { keys: Keys::Among(16), ..hot }.with_sets_of(3);
     rows.add("key-sets-mixed", title, move |row| contend(row, sets));

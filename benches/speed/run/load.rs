@@ -48,6 +48,8 @@ pub enum Keys {
     Among(u64),
     /// Drawn from so many, the nth in proportion to 1/n.
     Zipf(u64),
+    /// Each set has the same first key, and fresh ones after it.
+    HotAndFresh,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
@@ -101,6 +103,7 @@ impl Keys {
     pub fn contended(self) -> u64 {
         match self {
             Self::Fresh => 0,
+            Self::HotAndFresh => 1,
             Self::Among(count) | Self::Zipf(count) => count,
         }
     }
@@ -147,6 +150,7 @@ impl Orders {
     pub fn draw(&mut self) -> Order {
         let count = if let Kind::Set(count) = self.load.kind { count } else { 1 };
         let mut ids = SmallVec::new();
+        ids.extend((self.load.keys == Keys::HotAndFresh).then_some(self.first_id));
         while ids.len() < count {
             let id = self.first_id + self.draw_offset();
             if self.load.keys == Keys::Fresh || !ids.contains(&id) {
@@ -162,7 +166,7 @@ impl Orders {
 
     fn draw_offset(&mut self) -> u64 {
         match self.load.keys {
-            Keys::Fresh => {
+            Keys::Fresh | Keys::HotAndFresh => {
                 self.next_fresh += self.load.clients as u64;
                 self.next_fresh
             }

@@ -79,10 +79,15 @@ impl Entry {
 
     pub fn run(&self, stores: &mut Stores, length: Duration) -> Result<Figures, MissingFeature> {
         let site = stores.site(self.store, self.link)?;
-        Ok(match self.load.arrivals {
+        let figures = match self.load.arrivals {
             Arrivals::Wrk => wrk::run(self, &site, length),
             _ => self.run_in_process(&site, length),
-        })
+        };
+        if self.store == Store::Etcd {
+            // Cancelling many lock calls at once can block all later ones (etcd issue 13336).
+            stores.keep_only(&[]);
+        }
+        Ok(figures)
     }
 
     fn run_in_process(&self, site: &Site, length: Duration) -> Figures {

@@ -2,15 +2,13 @@
 
 use std::time::Duration;
 
-use crate::locker::clock::Moment;
-
 use super::{
     Confirm, Table,
     timers::{Owner, Timer},
     turn::Turn,
 };
 use crate::{
-    locker::{Lease, telemetry::Event},
+    locker::{Lease, clock::Moment, telemetry::Event},
     store::{ClaimId, Mode, StoreError},
 };
 

@@ -2,15 +2,13 @@
 
 use std::{collections::VecDeque, hash::BuildHasher, time::Duration};
 
-use crate::locker::clock::Moment;
-
 use super::{
     Table,
     claim::{EarlySignal, Phase},
     queue::Heard,
 };
 use crate::{
-    locker::{Error, telemetry::Event},
+    locker::{Error, clock::Moment, telemetry::Event},
     store::{Action, ClaimId, Mode, Op, Reply, Signal, StoreError},
 };
 

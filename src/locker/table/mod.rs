@@ -20,7 +20,6 @@ mod turn;
 
 use std::{collections::VecDeque, hash::RandomState, sync::Arc, task::Waker, time::Duration};
 
-use crate::locker::clock::Moment;
 use hashbrown::HashTable;
 use slab::Slab;
 use smallvec::SmallVec;
@@ -32,7 +31,7 @@ pub(super) use self::{
     exchange::Receipt,
     ticket::{Admission, Admissions},
 };
-use super::{Error, Settings, telemetry::Event, validity::Validity};
+use super::{Error, Settings, clock::Moment, telemetry::Event, validity::Validity};
 use crate::store::{Capabilities, InstanceId, StoreError};
 
 /// Room for this many entries is kept when the table falls idle.

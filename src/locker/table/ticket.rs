@@ -10,7 +10,6 @@ use std::{
     time::Duration,
 };
 
-use crate::locker::clock::Moment;
 use futures_util::FutureExt;
 use smallvec::SmallVec;
 use smol_str::SmolStr;
@@ -22,8 +21,14 @@ use super::{
     queue::Spot,
     timers::{Owner, Timer},
 };
-use crate::locker::{Error, Options, clock::FOREVER, validity::Validity};
-use crate::store::StoreError;
+use crate::{
+    locker::{
+        Error, Options,
+        clock::{FOREVER, Moment},
+        validity::Validity,
+    },
+    store::StoreError,
+};
 
 pub(super) struct Ticket {
     pub options: Options,

@@ -6,15 +6,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use crate::locker::clock::Moment;
-
 use super::{
     Admission, Confirm, Table,
     claim::{Claim, Phase},
     lane::Lane,
 };
 use crate::{
-    locker::{Options, telemetry::Event, validity::Validity},
+    locker::{Options, clock::Moment, telemetry::Event, validity::Validity},
     store::Mode,
 };
 

@@ -27,9 +27,14 @@ local function wait(key, id, expiry)
   return WAITING, key.holder == FOREIGN and 0 or 1
 end
 
+-- Never shortens the lease. Returns whether the key was still there.
+local function extend(lock, terms)
+  local left = call('PTTL', lock)
+  return call('PEXPIRE', lock, left > terms.millis and digits(left) or terms.lease) == 1
+end
+
 local function renew_lone_holder(key, terms)
-  local lease = math.max(call('PTTL', key.lock), terms.lease)
-  if call('PEXPIRE', key.lock, digits(lease)) == 0 then return ABSENT, 0 end
+  if not extend(key.lock, terms) then return ABSENT, 0 end
   if key.mode == 'x' and terms.mode == 's' then
     key.mode = 's'
     write_lock(key, 'KEEPTTL')
@@ -68,7 +73,9 @@ end
 
 local function read_terms(text)
   local action, mode, lease, waiting_lease = string.match(text, '^(%a) (%w+) (%d+) (%d+)$')
-  return { action = action, mode = mode, lease = lease, waiting_lease = waiting_lease }
+  local terms = { action = action, mode = mode, lease = lease, waiting_lease = waiting_lease }
+  terms.millis = tonumber(lease)
+  return terms
 end
 
 -- Grants of different keys can share a number.
@@ -84,6 +91,14 @@ local function tail_for(terms)
 end
 
 local function apply(index, terms, lined)
+  if terms.action == 'r' and not lined then
+    -- The short path of a renewal: the claim holds its key alone, in the same mode.
+    local lock, start = KEYS[index + 1], id_of(index) .. '/' .. terms.mode .. '/'
+    local value = call('GET', lock)
+    if value and sub(value, 1, #start) == start and extend(lock, terms) then
+      return GRANTED, tonumber(sub(value, #start + 1))
+    end
+  end
   local key, id = operands(index, lined)
   return (terms.action == 'w' and withdraw or renew_or_place)(key, id, terms)
 end

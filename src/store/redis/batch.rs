@@ -12,7 +12,7 @@ use super::{
 };
 use crate::store::{Action, Op, Reply, StoreError};
 
-// The statuses of `claims.lua`.
+// The statuses of `lone.lua`.
 const ABSENT: i64 = 0;
 const GRANTED: i64 = 1;
 const WAITING: i64 = 2;

@@ -18,17 +18,16 @@ pub(super) struct Script {
 
 macro_rules! script {
     ($($file:literal),+) => {{
-        const SOURCE: &str =
-            concat!(include_str!("counter.lua"), include_str!("line.lua"), $(include_str!($file)),+);
+        const SOURCE: &str = concat!(include_str!("counter.lua"), $(include_str!($file)),+);
         let hash = || redis::Script::new(SOURCE).get_hash().to_owned();
         Script { source: SOURCE, hash: LazyLock::new(hash) }
     }};
 }
 
-pub(super) static CLAIMS: Script = script!("batch.lua", "claims.lua");
-pub(super) static ADMIN: Script = script!("admin.lua");
+pub(super) static CLAIMS: Script = script!("batch.lua", "lone.lua", "line.lua", "claims.lua");
+pub(super) static ADMIN: Script = script!("line.lua", "admin.lua");
 pub(super) static VOTES: Script =
-    script!("batch.lua", "../redlock/wants.lua", "../redlock/votes.lua");
+    script!("batch.lua", "line.lua", "../redlock/wants.lua", "../redlock/votes.lua");
 
 /// A set of keys that one script may touch together: a cluster's slot, or a whole database.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,14 +1,4 @@
--- Applies a batch of operations on claims. Follows batch.lua.
---
--- Terms are "<w|r|t|q> <x|s|permits> <lease ms> <waiting lease ms>".
---
--- The reply goes on with the batch's grant number, then (index, status, value) for each operation,
--- except leading withdrawals that succeeded and claims that found their key idle and got that
--- number. Every GRANTED has written something, or a WAIT after the script would not cover it.
-
-local ABSENT, GRANTED, WAITING, MISMATCH, CLOSED, FAILED = 0, 1, 2, 3, 4, 5
-
-reply[3] = 0
+-- The long path of claims: the operations that lone.lua left. Follows line.lua.
 
 local function withdraw(key, id, terms)
   if key.holder == id then
@@ -27,14 +17,8 @@ local function wait(key, id, expiry)
   return WAITING, key.holder == FOREIGN and 0 or 1
 end
 
--- Never shortens the lease. Returns whether the key was still there.
-local function extend(lock, terms)
-  local left = call('PTTL', lock)
-  return call('PEXPIRE', lock, left > terms.millis and digits(left) or terms.lease) == 1
-end
-
 local function renew_lone_holder(key, terms)
-  if not extend(key.lock, terms) then return ABSENT, 0 end
+  if not extend(key.lock, terms.lease) then return ABSENT, 0 end
   if key.mode == 'x' and terms.mode == 's' then
     key.mode = 's'
     write_lock(key, 'KEEPTTL')
@@ -71,40 +55,14 @@ local function renew_or_place(key, id, terms)
   return wait(key, id, now + terms.waiting_lease)
 end
 
-local function read_terms(text)
-  local action, mode, lease, waiting_lease = string.match(text, '^(%a) (%w+) (%d+) (%d+)$')
-  local terms = { action = action, mode = mode, lease = lease, waiting_lease = waiting_lease }
-  terms.millis = tonumber(lease)
-  return terms
-end
-
--- Grants of different keys can share a number.
-local batch_grant
-local function tail_for(terms)
-  if closed or terms.action ~= 't' and terms.action ~= 'q' then return end
-  if not batch_grant then
-    local ok, number = pcall(next_number)
-    if not ok then return end
-    batch_grant, reply[3] = number, reply[1]
-  end
-  return '/' .. terms.mode .. '/' .. batch_grant
-end
-
 local function apply(index, terms, lined)
-  if terms.action == 'r' and not lined then
-    -- The short path of a renewal: the claim holds its key alone, in the same mode.
-    local lock, start = KEYS[index + 1], id_of(index) .. '/' .. terms.mode .. '/'
-    local value = call('GET', lock)
-    if value and sub(value, 1, #start) == start and extend(lock, terms) then
-      return GRANTED, tonumber(sub(value, #start + 1))
-    end
-  end
-  local key, id = operands(index, lined)
-  return (terms.action == 'w' and withdraw or renew_or_place)(key, id, terms)
+  local key = load_live(KEYS[index + 1], lined)
+  return (terms.action == 'w' and withdraw or renew_or_place)(key, id_of(index), terms)
 end
 
-run_batch(read_terms, tail_for, function(index, terms, lined)
-  local ok, status, value = pcall(apply, index, terms, lined)
+for at = 1, #left, 3 do
+  local index = left[at]
+  local ok, status, value = pcall(apply, index, left[at + 1], left[at + 2])
   if not ok or index > withdrawals then report(index, FAILED, ok, status, value) end
-end)
+end
 return reply

@@ -10,6 +10,10 @@
 local call, KEYS, ARGV = redis.call, KEYS, ARGV
 local micros, now
 
+-- What a lock's name follows in that of its line key. A cluster demands that the caller list those
+-- keys too, which it does after the lock keys.
+local LINE = string.sub(KEYS[1], 1, -#'grants' - 1) .. 'line:'
+
 local function read_clock()
   local time = call('TIME')
   micros = time[1] * 1000000 + time[2]

@@ -10,9 +10,6 @@
 local GROUP, FOREIGN = 'group', 'foreign'
 local FIRST_PLACE, LAST_PLACE = -2 ^ 53, '-100000000000000'
 
--- On a cluster the caller also lists the line keys, after the lock keys, as the server demands.
-local LINE = string.sub(KEYS[1], 1, -#'grants' - 1) .. 'line:'
-
 local function load(lock, has_line)
   if not now then read_clock() end
   local key = { lock = lock, line = LINE .. lock, has_line = has_line }
@@ -27,8 +24,14 @@ end
 -- Also the whole of a group whose lock key is gone.
 local function drop_expired_holders(key)
   if key.has_line then
-    call('ZREMRANGEBYSCORE', key.line, 0, key.holder == GROUP and digits(now - 1) or '+inf')
+    call('ZREMRANGEBYSCORE', key.line, '0', key.holder == GROUP and digits(now - 1) or '+inf')
   end
+end
+
+local function load_live(lock, has_line)
+  local key = load(lock, has_line)
+  drop_expired_holders(key)
+  return key
 end
 
 -- A user without channel rights still locks; its waiters retry.
@@ -40,10 +43,9 @@ local function write_lock(key, ...)
   call('SET', key.lock, key.holder .. '/' .. key.mode .. '/' .. key.grant, ...)
 end
 
-local made_line = false
 local function add_to_line(key, score, member)
   call('ZADD', key.line, digits(score), member)
-  key.has_line, made_line = true, true
+  key.has_line = true
 end
 
 local function keep_line_until(key, expiry)
@@ -83,9 +85,9 @@ local function grant(key, id, mode, expiry)
     return write_lock(key, 'PXAT', digits(expiry))
   end
   if key.holder ~= GROUP then
-    local left = call('PTTL', key.lock)
+    local lasts = call('PTTL', key.lock)
     read_clock()
-    add_to_line(key, now + left, key.holder)
+    add_to_line(key, now + lasts, key.holder)
     key.holder = GROUP
   end
   add_to_line(key, expiry, id)
@@ -95,7 +97,7 @@ end
 -- Grants from the front of the line while the rule allows. Returns whether anyone still waits.
 local function settle(key)
   while key.has_line do
-    local place = call('ZRANGEBYSCORE', key.line, '-inf', LAST_PLACE, 'LIMIT', 0, 1)[1]
+    local place = call('ZRANGEBYSCORE', key.line, '-inf', LAST_PLACE, 'LIMIT', '0', '1')[1]
     if not place then break end
     local id, mode = string.match(place, '^(%x+)/(.+)$')
     local expiry = -(tonumber(call('ZSCORE', key.line, id)) or 0)

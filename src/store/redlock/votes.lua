@@ -157,18 +157,20 @@ local function tail_for(terms)
 end
 
 local function apply(index, terms, lined)
-  local key, id = operands(index, lined)
-  local status, value = actions[terms.action](key, id, terms)
+  local key = load_live(KEYS[index + 1], lined)
+  local status, value = actions[terms.action](key, id_of(index), terms)
   -- Only wants can be left in the line of a key that nobody holds.
   if key.has_line and not key.holder then call('PEXPIRE', key.line, WANT_LASTS) end
   return status, value
 end
 
-local took_idle = run_batch(read_terms, tail_for, function(index, terms, lined)
-  local ok, status, value = pcall(apply, index, terms, lined)
+local took_idle = run_short_paths(read_terms, tail_for)
+for at = 1, #left, 3 do
+  local index = left[at]
+  local ok, status, value = pcall(apply, index, left[at + 1], left[at + 2])
   if not ok or status ~= YES or value ~= 0 then report(index, FAILED, ok, status, value) end
   raises = raises or index > withdrawals and status ~= NO
-end)
+end
 
 local raised = math.max(reply[3], tonumber(number))
 if count == 0 then

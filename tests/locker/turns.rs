@@ -5,7 +5,10 @@ use tokio::{
     task::JoinSet,
     time::{Instant, sleep},
 };
-use tower_lock::store::Action::{Queue, Renew, Withdraw};
+use tower_lock::{
+    Error, Locker, Wait,
+    store::Action::{Queue, Renew, Withdraw},
+};
 
 use crate::world::{World, ms, queue, secs};
 
@@ -47,6 +50,46 @@ async fn a_crowded_instance_does_not_starve_another() {
         drop(other.lock("k").await.unwrap());
         assert!(start.elapsed() <= ms(15), "waited {:?}", start.elapsed());
     }
+}
+
+/// Queues 100 sets of a hot key and a free one, which take no time once they have both.
+fn carts(locker: &Locker) -> JoinSet<()> {
+    let sets = (0..100).map(|id| locker.lock_all([("a-hot", 0), ("b-free", id)]));
+    sets.map(|set| async { drop(set.await.unwrap()) }).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn sets_behind_a_hot_key_share_the_round_trips_for_their_other_keys() {
+    let world = World::default();
+    let locker = world.locker();
+    let guard = locker.lock(("a-hot", 0)).await.unwrap();
+    let carts = carts(&locker);
+    sleep(ms(20)).await;
+    let start = Instant::now();
+    drop(guard);
+    carts.join_all().await;
+    // A round trip for each would be 200 ms.
+    assert!(start.elapsed() < ms(70), "took {:?}", start.elapsed());
+    world.assert_idle().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_set_gives_back_keys_that_it_took_early_when_the_turn_ends() {
+    let world = World::default();
+    let (locker, other) = (world.locker(), world.locker());
+    let guard = locker.lock(("a-hot", 0)).await.unwrap();
+    // The second cart will have the hot key while it waits for this owner, who needs the third's.
+    let owner = other.lock(("b-free", 1)).await.unwrap();
+    let carts = carts(&locker);
+    sleep(ms(20)).await;
+    drop(guard);
+    sleep(ms(7)).await;
+    let third = || owner.lock(("b-free", 2));
+    assert!(matches!(third().wait(Wait::NEVER).await, Err(Error::Busy)), "it was not taken early");
+    drop(third().wait(ms(10)).await.unwrap());
+    drop(owner);
+    carts.join_all().await;
+    world.assert_idle().await;
 }
 
 #[tokio::test(start_paused = true)]

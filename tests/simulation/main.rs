@@ -24,7 +24,6 @@ const LONGEST_LEASE: Duration = Duration::from_secs(2);
 const STORE_TIMEOUT: Duration = Duration::from_millis(400);
 /// The question, and for a refused set the release of its other keys.
 const NO_WAIT_LIMIT: Duration = STORE_TIMEOUT.saturating_add(LONGEST_LEASE);
-const CLIENTS_PER_LOCKER: usize = 3;
 
 #[test]
 fn every_seed_keeps_the_promises() {
@@ -46,6 +45,8 @@ struct Client {
     referee: Referee,
     keys: u8,
     can_be_strict: bool,
+    /// Mostly asks for key 0 and two of many others, always on the same terms.
+    has_carts: bool,
 }
 
 async fn simulate() {
@@ -53,7 +54,9 @@ async fn simulate() {
     let (queues, keys) = (fastrand::u8(..5) > 0, fastrand::u8(1..=3));
     let rough = Weather::Rough(fastrand::choice([0.01, 0.05, 0.2]).unwrap());
     let settings = Settings::new().store_timeout(STORE_TIMEOUT);
-    let client = |locker| Client { locker, referee: referee.clone(), keys, can_be_strict: queues };
+    let (can_be_strict, has_carts) = (queues, fastrand::u8(..4) == 0);
+    let client =
+        |locker| Client { locker, referee: referee.clone(), keys, can_be_strict, has_carts };
     let links: Vec<_> =
         (0..fastrand::u8(2..=3)).map(|_| Link::new(&store, queues, rough)).collect();
     let mut clients: Vec<_> =
@@ -97,7 +100,8 @@ async fn finish(instances: Vec<JoinSet<()>>) {
 
 impl Client {
     fn spawn<F: Future<Output = ()> + Send + 'static>(&self, run: fn(Self) -> F) -> JoinSet<()> {
-        (0..CLIENTS_PER_LOCKER).map(|_| run(self.clone())).collect()
+        let clients = if self.has_carts { 5 } else { 3 };
+        (0..clients).map(|_| run(self.clone())).collect()
     }
 
     /// Requests may fail, but only in time, and no entry may break the rules.
@@ -131,6 +135,12 @@ impl Client {
     }
 
     fn request(&self) -> Acquire {
+        if self.has_carts && fastrand::u8(..6) > 0 {
+            let any = || fastrand::u8(..12);
+            let first = if fastrand::u8(..4) == 0 { any() } else { 0 };
+            let keys = [first, any(), any()].map(|id| ("key", id));
+            return self.locker.lock_all(keys).lease(LONGEST_LEASE);
+        }
         let size = fastrand::choice([1, 1, 1, 2, 3]).unwrap();
         let keys = (0..size).map(|_| ("key", fastrand::u8(..self.keys)));
         let modes = [Mode::Exclusive, Mode::Exclusive, Mode::Shared, Mode::Permits(2)];

@@ -35,7 +35,8 @@ pub fn holds(row: &mut Row, holds: usize) -> Result<(), MissingFeature> {
     let renewals = locked.traffic.renewals as f64;
     let batches = locked.traffic.batches_with_renewals.max(1) as f64;
     let section = &mut row.section;
-    section.target("Holds lost or refused", locked.failed as f64, AtMost(0.0));
+    section.target("Holds lost", locked.lost as f64, AtMost(0.0));
+    section.target("Holds refused", locked.refused as f64, AtMost(0.0));
     section.target("Bytes added per hold", locked.bytes_each - bare.bytes_each, AtMost(1024.0));
     section.target("Renewals per batch", renewals / batches, AtLeast(10.0));
     section.target("Renewals per hold", renewals / holds as f64, Goal::None);

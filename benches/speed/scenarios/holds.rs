@@ -8,7 +8,7 @@ use std::{
 };
 
 use axum::body::Body;
-use http::Response;
+use http::{Response, StatusCode};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::Semaphore, time::timeout};
 use tower::{Layer, Service, ServiceExt, service_fn};
@@ -34,8 +34,9 @@ const ARRIVING_AT_ONCE: usize = 1000;
 pub struct Findings {
     pub bytes_each: f64,
     pub seconds_to_enter: f64,
-    /// Lost, refused, or not sent because others had been refused.
-    pub failed: usize,
+    pub lost: usize,
+    /// Including those that were not sent because others had been refused.
+    pub refused: usize,
     pub traffic: Traffic,
 }
 
@@ -81,10 +82,14 @@ pub fn run(count: usize, locked: bool) -> Findings {
         let traffic = mem::take(&mut *traffic.lock());
 
         exit.close();
-        let mut failed = count - requests.len();
+        let (mut lost, mut refused) = (0, count - requests.len());
         for request in requests {
-            failed += usize::from(!request.await.is_ok_and(|Ok(status)| status.is_success()));
+            match request.await.expect("no request panics") {
+                Ok(StatusCode::OK) => {}
+                Ok(StatusCode::INTERNAL_SERVER_ERROR) => lost += 1,
+                Ok(_) => refused += 1,
+            }
         }
-        Findings { bytes_each, seconds_to_enter, failed, traffic }
+        Findings { bytes_each, seconds_to_enter, lost, refused, traffic }
     })
 }

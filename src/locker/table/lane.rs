@@ -40,7 +40,8 @@ pub(super) struct Lane {
     pub withdrawing: u32,
     /// Tickets, claims and private lanes that refer to this one.
     pub users: u32,
-    waiters: u32,
+    /// Tickets that ask for this key, whether or not they are in its queue yet.
+    pub waiters: u32,
     marked: bool,
     home: Home,
 }

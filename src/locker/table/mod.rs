@@ -13,6 +13,7 @@
 mod claim;
 mod exchange;
 mod lane;
+mod look_ahead;
 mod queue;
 mod ticket;
 mod timers;

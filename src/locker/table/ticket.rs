@@ -2,7 +2,7 @@
 //!
 //! A set tries all its missing keys at once. When one is taken, the set gives back those that sort
 //! after it, waits for that one, and then tries the rest again. So it only ever waits while holding
-//! lower keys, and sets cannot deadlock.
+//! lower keys, and sets cannot deadlock. [`look_ahead`](super::look_ahead) is a brief exception.
 
 use std::{
     sync::Arc,
@@ -34,7 +34,9 @@ pub(super) struct Ticket {
     pub options: Options,
     /// Asked for on behalf of a running hold.
     pub nested: bool,
-    parts: SmallVec<[Part; 1]>,
+    pub parts: SmallVec<[Part; 1]>,
+    /// Once in each turn is enough.
+    pub has_looked_ahead: bool,
     missing: usize,
     wait: Duration,
     deadline: Moment,
@@ -45,8 +47,8 @@ pub(super) struct Ticket {
     waker: Option<Waker>,
 }
 
-struct Part {
-    lane: usize,
+pub(super) struct Part {
+    pub lane: usize,
     state: PartState,
 }
 
@@ -111,6 +113,7 @@ impl Table {
             nested,
             missing: parts.len(),
             parts,
+            has_looked_ahead: false,
             wait,
             deadline: self.now + wait,
             timer: Timer::default(),
@@ -183,9 +186,12 @@ impl Table {
 
     fn ask_for_the_rest(&mut self, index: usize) {
         let ticket = &self.tickets[index];
-        let is_try = ticket.options.wait.is_never() || ticket.missing > 1;
-        let mut would_wait = !ticket.options.wait.is_never();
-        for part in 0..ticket.parts.len() {
+        let would_wait = !ticket.options.wait.is_never();
+        self.ask_for_idle_keys(index, !would_wait || ticket.missing > 1, would_wait);
+    }
+
+    pub(super) fn ask_for_idle_keys(&mut self, index: usize, is_try: bool, mut would_wait: bool) {
+        for part in 0..self.tickets[index].parts.len() {
             let Part { lane, state: state @ PartState::Idle } =
                 &mut self.tickets[index].parts[part]
             else {
@@ -221,7 +227,15 @@ impl Table {
             return self.fail(ticket, Error::Busy);
         }
         self.lanes[lane].queue.stay(&mut self.spots, spot);
-        self.give_back(ticket, part + 1);
+        self.keep_only_lower_keys(ticket);
+    }
+
+    /// Gives back the keys above the lowest that the ticket waits for.
+    fn keep_only_lower_keys(&mut self, ticket: usize) {
+        let waits = |state: &_| matches!(*state, PartState::Queued(at) if !self.spots[at].is_try);
+        if let Some(awaited) = self.tickets[ticket].parts.iter().position(|it| waits(&it.state)) {
+            self.give_back(ticket, awaited + 1);
+        }
     }
 
     /// Holds back the refusal of a set that does not wait until the keys that it won, or may yet
@@ -245,10 +259,16 @@ impl Table {
         }
     }
 
-    pub(super) fn on_wait_over(&mut self, index: usize) {
+    pub(super) fn on_ticket_timer(&mut self, index: usize) {
         let ticket = &self.tickets[index];
         if ticket.missing == 0 {
             return;
+        }
+        if self.now < ticket.deadline {
+            // The turn in which it looked ahead is over.
+            self.set_timer(Owner::Ticket(index), ticket.deadline);
+            self.tickets[index].has_looked_ahead = false;
+            return self.keep_only_lower_keys(index);
         }
         let trouble = (ticket.parts.iter())
             .filter(|part| matches!(part.state, PartState::Queued(_)))

@@ -45,7 +45,7 @@ impl Table {
                 self.clear_timer(owner);
                 match owner {
                     Owner::Claim(claim) => self.on_claim_timer(claim),
-                    Owner::Ticket(ticket) => self.on_wait_over(ticket),
+                    Owner::Ticket(ticket) => self.on_ticket_timer(ticket),
                 }
                 self.settle();
             }

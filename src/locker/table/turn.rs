@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Long enough to dwarf a hand-off between instances, short enough that none waits long.
-const TURN: Duration = Duration::from_millis(8);
+pub(super) const TURN: Duration = Duration::from_millis(8);
 const FENCES_PER_GRANT: u64 = 1024;
 
 pub(super) struct Turn {
@@ -101,10 +101,15 @@ impl Table {
             let writes = self.options_at(spot).mode == Mode::Exclusive;
             let Phase::Granted(turn) = &mut self.claims[index].phase else { return };
             let fence = if writes { turn.grant * FENCES_PER_GRANT + turn.served } else { 0 };
+            let (is_passed_on, ends_at) = (turn.served > 0, turn.ends_at);
             (turn.served, turn.holders) = (turn.served + 1, turn.holders + 1);
             turn.has_writer = writes;
             let validity = turn.validity.clone();
+            let is_set = self.tickets[self.spots[spot].ticket].parts.len() > 1;
             self.admit(lane, spot, Admission { claim: index, fence: fence as i64, validity });
+            if writes && is_set && is_passed_on {
+                self.look_ahead(lane, ends_at);
+            }
         }
         let front = self.lanes[lane].queue.first();
         let reader_waits = front.is_some_and(|spot| self.options_at(spot).mode == Mode::Shared);

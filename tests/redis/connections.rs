@@ -67,6 +67,20 @@ async fn a_withdrawal_sees_what_the_one_before_it_in_the_batch_did() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn a_renewal_that_cannot_write_does_not_hide_the_loss_of_another() {
+    let server = RedisServer::start().await;
+    let client = Client::new(&server.url());
+    let ((kept, _), (lost, _)) = (client.take("kept").await, client.take("lost").await);
+    server.run(&["DEL", "lost"]).await;
+    server.run(&["CONFIG", "SET", "min-replicas-to-write", "1"]).await;
+
+    let batch = [with(Action::Renew, &kept), with(Action::Renew, &lost)];
+    let replies = client.store.apply(&batch).await.unwrap();
+    assert!(matches!(replies[..], [Err(_), Ok(Reply::Absent)]), "{replies:?}");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn batches_are_pipelined_in_order_on_one_connection() {
     let server = RedisServer::start().await;
     let (proxy, url) = server.proxied();

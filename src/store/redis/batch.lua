@@ -51,7 +51,7 @@ end
 
 -- `read_terms` turns text into a table, and `tail_for` gives the end of a lock's value if such a
 -- claim may simply take an idle key. Returns whether one did. Terms may bring a `short_path` of
--- their own, which returns whether it served the operation.
+-- their own, which returns true if it served the operation. If it fails, the long path says why.
 local function run_short_paths(read_terms, tail_for)
   local finished, finished_count, last, took_idle, values = {}, 0, 0, false
   local find, try = string.find, redis.pcall
@@ -60,7 +60,7 @@ local function run_short_paths(read_terms, tail_for)
     local terms, from = read_terms(text), last + 1
     last = last + length
     local withdraws = from <= withdrawals and not terms.takes_long_path
-    local tail = from > withdrawals and tail_for(terms)
+    local tail, short_path = from > withdrawals and tail_for(terms), terms.short_path
     if tail and last > from and not any_line and take_all(from, last, tail, terms.lease) then
       took_idle, from = true, last + 1
     end
@@ -79,7 +79,7 @@ local function run_short_paths(read_terms, tail_for)
           finished_count = finished_count + 1
           finished[finished_count] = lock
         end
-      elseif lined or not (terms.short_path and terms.short_path(index, terms)) then
+      elseif lined or not short_path or select(2, pcall(short_path, index, terms)) ~= true then
         local at = #left
         left[at + 1], left[at + 2], left[at + 3], is_left[lock] = index, terms, lined, true
       end

@@ -19,8 +19,8 @@ end
 
 local function renew_if_unchanged(index, terms)
   local lock, start = KEYS[index + 1], id_of(index) .. '/' .. terms.mode .. '/'
-  local value = redis.pcall('GET', lock)
-  if type(value) == 'string' and sub(value, 1, #start) == start and extend(lock, terms.lease) then
+  local value = call('GET', lock)
+  if value and sub(value, 1, #start) == start and extend(lock, terms.lease) then
     report(index, FAILED, true, GRANTED, tonumber(sub(value, #start + 1)))
     return true
   end

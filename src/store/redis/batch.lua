@@ -20,6 +20,12 @@ local function report(index, failed, ok, status, value)
   reply[length + 1], reply[length + 2], reply[length + 3] = index, status, value
 end
 
+-- Never shortens the lease. Returns whether the key was still there.
+local function extend(lock, lease)
+  local lasts = call('PTTL', lock)
+  return call('PEXPIRE', lock, lasts > tonumber(lease) and digits(lasts) or lease) == 1
+end
+
 -- Whether any key of this batch has a line. Mostly none has, and often no key at all.
 local any_line = false
 if not now then read_clock() end

@@ -11,12 +11,6 @@ local ABSENT, GRANTED, WAITING, MISMATCH, CLOSED, FAILED = 0, 1, 2, 3, 4, 5
 
 reply[3] = 0
 
--- Never shortens the lease. Returns whether the key was still there.
-local function extend(lock, lease)
-  local lasts = call('PTTL', lock)
-  return call('PEXPIRE', lock, lasts > tonumber(lease) and digits(lasts) or lease) == 1
-end
-
 local function renew_if_unchanged(index, terms)
   local lock, start = KEYS[index + 1], id_of(index) .. '/' .. terms.mode .. '/'
   local value = call('GET', lock)

@@ -99,9 +99,7 @@ function actions.renew(key, id, terms)
   local expiry = group_expiry(key, id)
   if expiry then
     grant(key, id, key.mode, math.max(expiry, now + terms.lease))
-  elseif key.holder ~= id then
-    return NO, 0
-  elseif call('PEXPIRE', key.lock, digits(math.max(call('PTTL', key.lock), terms.lease))) == 0 then
+  elseif key.holder ~= id or not extend(key.lock, terms.lease) then
     return NO, 0
   elseif key.mode == 'x' and terms.mode == 's' then
     key.mode = 's'

@@ -2,7 +2,7 @@
 
 use std::{ops::Deref, process::Command};
 
-use redis::{FromRedisValue, RedisResult, aio::MultiplexedConnection};
+use redis::{Client, FromRedisValue, RedisResult, aio::MultiplexedConnection};
 
 use super::{
     process::{PATIENCE, Server, free_port, temp_dir},
@@ -12,7 +12,7 @@ use super::{
 /// Dereferences to its [`Server`], which can be killed, frozen and restarted.
 pub struct RedisServer {
     server: Server,
-    password: Option<String>,
+    client: Client,
 }
 
 impl RedisServer {
@@ -27,26 +27,32 @@ impl RedisServer {
 
     /// Starts from a configuration file that the server may rewrite, as a sentinel must.
     pub async fn start_configured(config: &str, args: &[&str]) -> Self {
-        let (dir, port) = (temp_dir(), free_port());
+        let port = free_port();
+        let password = args.iter().skip_while(|&&arg| arg != "--requirepass").nth(1);
+        let client = Client::open(url_at(port, password.copied())).expect("a valid URL");
+        Self::launch(port, &format!("port {port}\n{config}"), args, client).await
+    }
+
+    /// Starts a server that `config` has listen on `port`, and that `client` can reach.
+    pub async fn launch(port: u16, config: &str, args: &[&str], client: Client) -> Self {
+        let dir = temp_dir();
         let file = dir.path().join("redis.conf");
-        let config = format!("port {port}\nbind 127.0.0.1\nsave \"\"\n{config}\n");
+        let config = format!("bind 127.0.0.1\nsave \"\"\n{config}\n");
         std::fs::write(&file, config).expect("the configuration is written");
         let mut command = Command::new("redis-server");
         command.arg(file).args(args);
-        let password = args.iter().skip_while(|&&arg| arg != "--requirepass").nth(1);
-        let password = password.map(ToString::to_string);
-        Self { server: Server::start(command, dir, port).await, password }
+        Self { server: Server::start(command, dir, port).await, client }
     }
 
     /// The URL, with the password if `--requirepass` gave one.
     pub fn url(&self) -> String {
-        self.url_at(self.port())
+        url_at(self.port(), self.password())
     }
 
     /// A new proxy in front of this server, and the URL that leads through it.
     pub fn proxied(&self) -> (Proxy, String) {
         let proxy = Proxy::start(self.port());
-        let url = self.url_at(proxy.port());
+        let url = url_at(proxy.port(), self.password());
         (proxy, url)
     }
 
@@ -54,7 +60,7 @@ impl RedisServer {
         let config = redis::AsyncConnectionConfig::new()
             .set_connection_timeout(Some(PATIENCE))
             .set_response_timeout(Some(PATIENCE));
-        redis::Client::open(self.url())?.get_multiplexed_async_connection_with_config(&config).await
+        self.client.get_multiplexed_async_connection_with_config(&config).await
     }
 
     /// Runs a command on a new connection, such as `["GET", "key"]`.
@@ -77,11 +83,15 @@ impl RedisServer {
         self.query::<redis::InfoDict>(&["INFO", "everything"]).await.get(field)
     }
 
-    fn url_at(&self, port: u16) -> String {
-        let mut url = url::Url::parse(&format!("redis://127.0.0.1:{port}")).expect("a valid URL");
-        url.set_password(self.password.as_deref()).expect("the URL has a host");
-        url.into()
+    fn password(&self) -> Option<&str> {
+        self.client.get_connection_info().redis_settings().password()
     }
+}
+
+fn url_at(port: u16, password: Option<&str>) -> String {
+    let mut url = url::Url::parse(&format!("redis://127.0.0.1:{port}")).expect("a valid URL");
+    url.set_password(password).expect("the URL has a host");
+    url.into()
 }
 
 impl Deref for RedisServer {

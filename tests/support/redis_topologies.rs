@@ -1,13 +1,15 @@
 //! Redis as it is run in production: with replicas, under sentinels, as a cluster, and with TLS.
 
-use std::{process::Command, sync::Arc};
+use std::sync::Arc;
 
 use futures_util::future::join_all;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-use redis::{FromRedisValue, RedisResult, aio::MultiplexedConnection};
 use tempfile::TempDir;
 
-use super::process::{PATIENCE, Server, eventually, free_port, temp_dir};
+use super::{
+    process::{eventually, free_port, temp_dir},
+    redis::RedisServer,
+};
 
 /// The name under which sentinels know their primary.
 pub const SERVICE: &str = "locks";
@@ -68,7 +70,7 @@ impl Setup {
     pub async fn node(&self, config: &str) -> Node {
         let auth = self.password.map(|password| format!("masterauth \"{password}\""));
         let (auth, shared) = (auth.unwrap_or_default(), &self.config);
-        let config = format!("save \"\"\nrepl-diskless-sync-delay 0\n{auth}\n{shared}\n{config}");
+        let config = format!("repl-diskless-sync-delay 0\n{auth}\n{shared}\n{config}");
         self.start(&config, self.password, &[]).await
     }
 
@@ -92,7 +94,7 @@ impl Setup {
     }
 
     async fn start(&self, config: &str, password: Option<&'static str>, args: &[&str]) -> Node {
-        let (dir, port) = (temp_dir(), free_port());
+        let port = free_port();
         let listen = match &self.tls {
             None => format!("port {port}"),
             Some(tls) => format!(
@@ -104,37 +106,14 @@ impl Setup {
             ),
         };
         let auth = password.map(|password| format!("requirepass \"{password}\""));
-        let config = format!("bind 127.0.0.1\n{listen}\n{}\n{config}\n", auth.unwrap_or_default());
-        let file = dir.path().join("redis.conf");
-        std::fs::write(&file, config).expect("the configuration is written");
-        let mut command = Command::new("redis-server");
-        command.arg(file).args(args);
+        let config = format!("{listen}\n{}\n{config}", auth.unwrap_or_default());
         let setup = Self { password, ..self.clone() };
-        Node { server: Server::start(command, dir, port).await, setup }
-    }
-}
-
-/// A data node or a sentinel. Dereferences to its [`Server`].
-pub struct Node {
-    server: Server,
-    setup: Setup,
-}
-
-impl std::ops::Deref for Node {
-    type Target = Server;
-
-    fn deref(&self) -> &Server {
-        &self.server
-    }
-}
-
-impl Node {
-    pub fn url(&self) -> String {
-        self.setup.url("", &[self.address()], "")
+        Node { server: RedisServer::launch(port, &config, args, setup.client(port)).await, setup }
     }
 
-    pub async fn connection(&self) -> RedisResult<MultiplexedConnection> {
-        let client = match &self.setup.tls {
+    fn client(&self, port: u16) -> redis::Client {
+        let url = self.url("", &[format!("127.0.0.1:{port}")], "");
+        let client = match &self.tls {
             #[cfg(feature = "redis-tls")]
             Some(tls) => {
                 #[allow(deprecated, reason = "it is the provider that the crate compiles in")]
@@ -146,26 +125,31 @@ impl Node {
                 });
                 let certificates =
                     redis::TlsCertificates { client_tls, root_cert: Some(read("ca")) };
-                redis::Client::build_with_tls(self.url(), certificates)?
+                redis::Client::build_with_tls(url, certificates)
             }
-            _ => redis::Client::open(self.url())?,
+            _ => redis::Client::open(url),
         };
-        let config = redis::AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(PATIENCE))
-            .set_response_timeout(Some(PATIENCE));
-        client.get_multiplexed_async_connection_with_config(&config).await
+        client.expect("the URL and the certificates are valid")
     }
+}
 
-    pub async fn try_query<T: FromRedisValue>(&self, command: &[&str]) -> RedisResult<T> {
-        redis::Cmd::new().arg(command).query_async(&mut self.connection().await?).await
+/// A data node or a sentinel. Dereferences to its [`RedisServer`].
+pub struct Node {
+    server: RedisServer,
+    setup: Setup,
+}
+
+impl std::ops::Deref for Node {
+    type Target = RedisServer;
+
+    fn deref(&self) -> &RedisServer {
+        &self.server
     }
+}
 
-    pub async fn query<T: FromRedisValue>(&self, command: &[&str]) -> T {
-        self.try_query(command).await.unwrap_or_else(|error| panic!("{command:?}: {error}"))
-    }
-
-    pub async fn run(&self, command: &[&str]) {
-        self.query::<redis::Value>(command).await;
+impl Node {
+    pub fn url(&self) -> String {
+        self.setup.url("", &[self.address()], "")
     }
 
     /// Whether the server is up, and its reply to `command` holds `text`.

@@ -56,6 +56,19 @@ async fn a_counter_that_a_new_instance_began_does_not_hide_the_loss() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn a_claim_that_is_sent_again_after_the_loss_was_noticed_is_refused() {
+    let server = RedisServer::start().await;
+    let (old, new) = (Client::new(&server.url()), Client::new(&server.url()));
+    old.take("key").await;
+    server.run(&["FLUSHALL"]).await;
+    let (unanswered, _) = new.take("key").await;
+    assert_closed(&old).await;
+
+    assert_names(new.send(Action::Queue, &unanswered).await.unwrap_err(), "lost its data");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn after_a_return_to_an_old_copy_its_holders_go_on() {
     let server = RedisServer::start().await;
     let client = Client::new(&server.url());

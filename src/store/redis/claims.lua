@@ -29,6 +29,10 @@ end
 
 local function renew_or_place(key, id, terms)
   local someone_waits = settle(key)
+  -- Also a claim that is here already: it may have come before the loss was noticed.
+  if closed and terms.action ~= 'r' then
+    return CLOSED, math.ceil((closed_until - micros) / 1000)
+  end
   if key.holder == id then return renew_lone_holder(key, terms) end
 
   local score = key.has_line and tonumber(call('ZSCORE', key.line, id))
@@ -42,7 +46,6 @@ local function renew_or_place(key, id, terms)
   end
 
   if terms.action == 'r' then return ABSENT, 0 end
-  if closed then return CLOSED, math.ceil((closed_until - micros) / 1000) end
   if key.holder and terms.mode ~= key.mode and tonumber(terms.mode) and tonumber(key.mode) then
     return MISMATCH, tonumber(key.mode)
   end

@@ -214,3 +214,19 @@ async fn a_loss_is_noticed_at_once_from_a_slot_that_the_instance_never_used() {
         assert_eq!(client.store.inspect(name).await.unwrap().waiting, 0);
     }
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_redirected_claim_is_refused_if_its_new_shard_lost_its_data() {
+    let cluster = Cluster::start(&Setup::default(), 0).await;
+    let running = Client::new(&cluster.url());
+    running.store.check().await.unwrap();
+    let shard = shard_of(&cluster, "held").await;
+    let (from, to) = (&cluster.nodes[shard], &cluster.nodes[(shard + 1) % Cluster::SHARDS]);
+    cluster.move_slot("held", from, to, async || {}).await;
+    Client::new(&cluster.url()).take("held").await;
+    to.run(&["FLUSHALL"]).await;
+
+    let error = running.send(Action::Queue, &running.claim("held")).await.unwrap_err();
+    assert_names(error, "lost its data");
+}

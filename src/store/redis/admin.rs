@@ -10,7 +10,6 @@ use super::{
     RedisStore,
     call::{ADMIN, Call, Effect, Slot},
     error,
-    node::Answer,
 };
 use crate::store::{ClaimId, Holder, Inspection, StoreError};
 
@@ -47,20 +46,6 @@ impl RedisStore {
             self.ask(request, slot, None).await.map(drop)
         });
         join_all(probes).await.into_iter().collect()
-    }
-
-    /// Asks a shard's sample slot, which all instances watch, whether the shard is closed.
-    pub(super) fn witness(&self, sample: Slot) -> Call {
-        let request = if self.history.has_seen(sample) { Request::Watch } else { Request::Check };
-        self.admin_call(request, sample, None)
-    }
-
-    /// For how many milliseconds a witness's shard stays closed, or 0.
-    pub(super) fn closed_for(&self, witness: &Call, answer: &Answer) -> Result<i64, StoreError> {
-        match self.read(witness, answer)? {
-            &[Value::Int(millis)] => Ok(millis),
-            _ => Err(error::malformed()),
-        }
     }
 
     /// Starts the wait in all the slots of a server that lost its data. Otherwise each would start
@@ -109,7 +94,7 @@ impl RedisStore {
         Ok(rest.to_vec())
     }
 
-    fn admin_call(&self, request: Request, slot: Slot, name: Option<&str>) -> Call {
+    pub(super) fn admin_call(&self, request: Request, slot: Slot, name: Option<&str>) -> Call {
         let (action, effect) = match request {
             Request::Watch => ("watch", Effect::Plain),
             Request::Check => ("check", Effect::Grants),

@@ -1,6 +1,6 @@
 //! Turns a batch into calls of `claims.lua`, and their answers into replies.
 
-use std::{fmt, time::Duration};
+use std::fmt;
 
 use redis::Value;
 
@@ -48,33 +48,12 @@ impl RedisStore {
             calls.push((self.encode(run[0].0, ops), ops, run));
         }
 
-        // A slot's own counter shows a loss only to those who have seen it, so a witness follows
-        // the new claims in each shard's pipeline.
-        let slots = Vec::from_iter(calls.iter().map(|call| call.0.slot));
-        let samples = self.topology.samples_beside(slots.into_iter()).await?;
-        let mut witnesses: Vec<Call> = Vec::new();
-        for ((_, ops, _), &sample) in calls.iter().zip(&samples) {
-            if ops.iter().any(|op| is_new(op)) && witnesses.iter().all(|call| call.slot != sample) {
-                witnesses.push(self.witness(sample));
-            }
-        }
-        let all = Vec::from_iter(calls.iter().map(|call| &call.0).chain(&witnesses));
-        let mut answers = self.topology.run(&all).await?;
-        let verdicts = witnesses.iter().zip(answers.split_off(calls.len()));
-        let verdicts: Vec<_> = verdicts
-            .map(|(call, answer)| (call.slot, answer.and_then(|it| self.closed_for(call, &it))))
-            .collect();
+        let scripts = Vec::from_iter(calls.iter().map(|call| &call.0));
+        let has_new_claims = |index: usize| calls[index].1.iter().any(|op| is_new(op));
+        let answers = self.run_witnessed(&scripts, has_new_claims).await?;
 
         let mut replies = vec![Ok(Reply::Absent); batch.len()];
-        for (((call, ops, run), answer), sample) in calls.iter().zip(answers).zip(samples) {
-            let refusal = match verdicts.iter().find(|(slot, _)| *slot == sample) {
-                None | Some((_, Ok(0))) => None,
-                Some((_, Ok(millis))) => {
-                    self.history.note_closure(call.slot);
-                    Some(closed(*millis))
-                }
-                Some((_, Err(error))) => Some(error.clone()),
-            };
+        for ((call, ops, run), (answer, refusal)) in calls.iter().zip(answers) {
             let decoded = answer.and_then(|answer| self.decode(call, ops, &answer));
             let mut decoded = decoded.unwrap_or_else(|error| vec![Err(error); ops.len()]);
             if let Some(refusal) = refusal {
@@ -129,7 +108,7 @@ impl RedisStore {
                 will_wake: holder_tells == 1 && self.subscribed.contains(op.claim.instance),
             }),
             (MISMATCH, &Value::Int(permits)) => Ok(Reply::Mismatch { permits: permits as u32 }),
-            (CLOSED, &Value::Int(millis)) => Err(closed(millis)),
+            (CLOSED, &Value::Int(millis)) => Err(error::closed(millis)),
             (_, Value::BulkString(message)) => Err(error::in_script(message)),
             _ => Err(error::malformed()),
         }
@@ -146,13 +125,6 @@ fn refuse_claims<'a>(
             *reply = Err(error.clone());
         }
     }
-}
-
-fn closed(millis: i64) -> StoreError {
-    StoreError::transient(format!(
-        "Redis lost its data, and grants no lock until old leases have run out in {:?}",
-        Duration::from_millis(millis as u64),
-    ))
 }
 
 fn is_new(op: &Op) -> bool {

@@ -1,5 +1,7 @@
 //! Tells what an error from Redis means, and whether it may pass.
 
+use std::time::Duration;
+
 use redis::{ErrorKind, RedisError, ServerErrorKind, Value};
 
 use crate::store::StoreError;
@@ -43,6 +45,13 @@ pub(super) fn because(message: impl Into<String>, cause: RedisError) -> StoreErr
 pub(super) fn in_script(message: &[u8]) -> StoreError {
     let message = String::from_utf8_lossy(message);
     classify(format!("Redis refused: {message}"), is_lasting(&message))
+}
+
+pub(super) fn closed(millis: i64) -> StoreError {
+    StoreError::transient(format!(
+        "Redis lost its data, and grants no lock until old leases have run out in {:?}",
+        Duration::from_millis(millis as u64),
+    ))
 }
 
 pub(super) fn silent() -> StoreError {

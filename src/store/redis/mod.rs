@@ -21,6 +21,7 @@ mod topology;
 mod url;
 mod voting;
 mod wakeups;
+mod witness;
 
 use std::{fmt, sync::Arc};
 

@@ -7,7 +7,7 @@ use redis::{InfoDict, Pipeline, RedisResult, Value, from_redis_value};
 use tokio::time::{Instant, timeout};
 
 use super::{
-    call::{Call, Effect},
+    call::{Call, Effect, Slot},
     connection::{CONNECT_TIME_LIMIT, Dialer, Session},
     error,
     policy::Policy,
@@ -45,6 +45,8 @@ pub(super) struct Node {
 /// A script's reply, or the server's refusal to run it.
 pub(super) struct Answer {
     pub(super) value: Value,
+    /// The sample slot of the shard that answered, if a cluster redirected the call.
+    pub(super) detour: Option<Slot>,
     replication: Replication,
 }
 
@@ -63,6 +65,11 @@ impl Answer {
             Replication::Failed(error) => Err(error.clone()),
             _ => Ok(()),
         }
+    }
+
+    #[cfg(feature = "redis-cluster")]
+    pub(super) fn after_detour(self, detour: Option<Slot>) -> Self {
+        Self { detour, ..self }
     }
 
     pub(super) fn is_durable(&self) -> bool {
@@ -203,7 +210,7 @@ impl Node {
         let replicas = self.policy.replicas();
         if let ([call], 0, false, false) = (calls, replicas, asking, spell_out) {
             let value = session.send(&call.command).await?;
-            return Ok(vec![Answer { value, replication: Replication::NotNeeded }]);
+            return Ok(vec![Answer { value, detour: None, replication: Replication::NotNeeded }]);
         }
 
         let mut pipe = Pipeline::with_capacity(calls.len() + 1);
@@ -227,7 +234,9 @@ impl Node {
             session.unacknowledged.store(matches!(replication, Replication::Failed(_)), Relaxed);
         }
         let values = values.into_iter().skip(asking.into()).step_by(1 + usize::from(asking));
-        Ok(values.map(|value| Answer { value, replication: replication.clone() }).collect())
+        Ok(values
+            .map(|value| Answer { value, detour: None, replication: replication.clone() })
+            .collect())
     }
 }
 

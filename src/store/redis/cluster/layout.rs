@@ -12,7 +12,9 @@ use std::{
 use futures_util::future::select_ok;
 use parking_lot::Mutex;
 use redis::{
-    ConnectionAddr, ConnectionInfo, cluster::NodeAddress, cluster_read_routing::ClusterTopology,
+    ConnectionAddr, ConnectionInfo,
+    cluster::NodeAddress,
+    cluster_read_routing::{ClusterTopology, Shard},
 };
 use tokio::{
     sync::Semaphore,
@@ -172,6 +174,15 @@ impl Layout {
             None => ConnectionAddr::Tcp(host, port),
         })
     }
+}
+
+/// The slot by which all instances watch a shard.
+pub(super) fn sample_of(shard: &Shard) -> Option<Slot> {
+    shard.slot_ranges().first().map(|&(first, _)| slots::numbered(first))
+}
+
+pub(super) fn sample_at(topology: &ClusterTopology, primary: &Primary) -> Option<Slot> {
+    sample_of(topology.shards().find(|shard| *shard.primary() == primary.address)?)
 }
 
 /// The slots of each shard.

@@ -14,7 +14,7 @@ use futures_util::future::join_all;
 use redis::{ErrorKind, RedisError, ServerErrorKind, Value, cluster::NodeAddress};
 use tokio::time::sleep;
 
-use self::layout::{Layout, Primary, slots_by_shard};
+use self::layout::{Layout, Primary, sample_at, sample_of, slots_by_shard};
 pub(super) use self::slots::{SLOT_COUNT, slot_of};
 use super::{
     call::{Call, Slot},
@@ -70,9 +70,10 @@ impl Cluster {
             let outcomes = join_all(trips.iter().map(|trip| self.travel(trip, calls))).await;
             let mut pause = false;
             for (trip, outcome) in std::mem::take(&mut trips).into_iter().zip(outcomes) {
+                let detour = (round > 1).then(|| sample_at(&topology, &trip.primary)).flatten();
                 for (index, answer) in trip.calls.into_iter().zip(outcome) {
                     let Some(refusal) = answer.as_ref().ok().and_then(cluster_error) else {
-                        answers[index] = answer;
+                        answers[index] = answer.map(|answer| answer.after_detour(detour));
                         continue;
                     };
                     let kind = refusal.kind();
@@ -97,7 +98,7 @@ impl Cluster {
     /// One slot of each shard.
     pub(super) async fn sample_slots(&self) -> Result<Vec<Slot>, StoreError> {
         let topology = self.layout.topology().await?;
-        Ok(slots_by_shard(&topology).filter_map(|mut slots| slots.next()).collect())
+        Ok(topology.shards().filter_map(sample_of).collect())
     }
 
     /// For each slot, the sample slot of its shard.
@@ -106,10 +107,7 @@ impl Cluster {
         slots: impl Iterator<Item = Slot>,
     ) -> Result<Vec<Slot>, StoreError> {
         let topology = self.layout.topology().await?;
-        let sample = |slot: Slot| {
-            let &(first, _) = topology.shard_for_slot(slot.number)?.slot_ranges().first()?;
-            Some(slots::numbered(first))
-        };
+        let sample = |slot: Slot| sample_of(topology.shard_for_slot(slot.number)?);
         Ok(slots.map(|slot| sample(slot).unwrap_or(slot)).collect())
     }
 

@@ -41,8 +41,6 @@ impl RedisStore {
     pub(super) async fn probe(&self, request: Request) -> Result<(), StoreError> {
         let probes = self.topology.sample_slots().await?.into_iter().map(|slot| async move {
             self.topology.review(slot).await?;
-            // Only a counter that was there can be missed.
-            let request = if self.history.has_seen(slot) { request } else { Request::Check };
             self.ask(request, slot, None).await.map(drop)
         });
         join_all(probes).await.into_iter().collect()
@@ -96,8 +94,9 @@ impl RedisStore {
 
     pub(super) fn admin_call(&self, request: Request, slot: Slot, name: Option<&str>) -> Call {
         let (action, effect) = match request {
-            Request::Watch => ("watch", Effect::Plain),
-            Request::Check => ("check", Effect::Grants),
+            // Only a counter that was there can be missed, so the first watch writes one.
+            Request::Watch if self.history.has_seen(slot) => ("watch", Effect::Plain),
+            Request::Watch | Request::Check => ("check", Effect::Grants),
             Request::Inspect => ("inspect", Effect::Plain),
             // A second run would remove the waiter that the first one let in.
             Request::Release => ("release", Effect::Once),

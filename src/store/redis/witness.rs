@@ -55,18 +55,14 @@ impl RedisStore {
     ) -> Result<(Vec<Result<Answer, StoreError>>, Vec<Verdict>), StoreError> {
         samples.sort_unstable_by_key(|slot| slot.number);
         samples.dedup();
-        let witnesses = Vec::from_iter(samples.into_iter().map(|sample| self.witness(sample)));
+        let witness = |sample| self.admin_call(Request::Watch, sample, None);
+        let witnesses = Vec::from_iter(samples.into_iter().map(witness));
         let all = Vec::from_iter(calls.iter().copied().chain(&witnesses));
         let mut answers = self.topology.run(&all).await?;
         let verdicts = witnesses.iter().zip(answers.split_off(calls.len()));
         let verdicts = verdicts
             .map(|(call, answer)| (call.slot, answer.and_then(|it| self.closed_for(call, &it))));
         Ok((answers, verdicts.collect()))
-    }
-
-    fn witness(&self, sample: Slot) -> Call {
-        let request = if self.history.has_seen(sample) { Request::Watch } else { Request::Check };
-        self.admin_call(request, sample, None)
     }
 
     fn closed_for(&self, witness: &Call, answer: &Answer) -> Result<i64, StoreError> {

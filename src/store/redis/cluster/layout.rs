@@ -184,12 +184,3 @@ pub(super) fn sample_of(shard: &Shard) -> Option<Slot> {
 pub(super) fn sample_at(topology: &ClusterTopology, primary: &Primary) -> Option<Slot> {
     sample_of(topology.shards().find(|shard| *shard.primary() == primary.address)?)
 }
-
-/// The slots of each shard.
-pub(super) fn slots_by_shard(
-    topology: &ClusterTopology,
-) -> impl Iterator<Item = impl Iterator<Item = Slot>> {
-    topology.shards().map(|shard| {
-        shard.slot_ranges().iter().flat_map(|&(first, last)| first..=last).map(slots::numbered)
-    })
-}

@@ -14,7 +14,7 @@ use futures_util::future::join_all;
 use redis::{ErrorKind, RedisError, ServerErrorKind, Value, cluster::NodeAddress};
 use tokio::time::sleep;
 
-use self::layout::{Layout, Primary, sample_at, sample_of, slots_by_shard};
+use self::layout::{Layout, Primary, sample_at, sample_of};
 pub(super) use self::slots::{SLOT_COUNT, slot_of};
 use super::{
     call::{Call, Slot},
@@ -114,8 +114,9 @@ impl Cluster {
     /// All the slots of the shard that has this one.
     pub(super) fn slots_beside(&self, slot: Slot) -> Vec<Slot> {
         let Some(topology) = self.layout.known() else { return Vec::new() };
-        let mut shards = slots_by_shard(&topology).map(Iterator::collect::<Vec<_>>);
-        shards.find(|slots| slots.contains(&slot)).unwrap_or_default()
+        let Some(shard) = topology.shard_for_slot(slot.number) else { return Vec::new() };
+        let numbers = shard.slot_ranges().iter().flat_map(|&(first, last)| first..=last);
+        numbers.map(slots::numbered).collect()
     }
 
     pub(super) async fn review(&self, slot: Slot) -> Result<(), StoreError> {

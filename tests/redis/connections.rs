@@ -72,7 +72,7 @@ async fn a_renewal_that_cannot_write_does_not_hide_the_loss_of_another() {
     let client = Client::new(&server.url());
     let ((kept, _), (lost, _)) = (client.take("kept").await, client.take("lost").await);
     server.run(&["DEL", "lost"]).await;
-    server.run(&["CONFIG", "SET", "min-replicas-to-write", "1"]).await;
+    server.run(&["ACL", "SETUSER", "default", "-pexpire"]).await;
 
     let batch = [with(Action::Renew, &kept), with(Action::Renew, &lost)];
     let replies = client.store.apply(&batch).await.unwrap();

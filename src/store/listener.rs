@@ -8,13 +8,24 @@ use super::{ClaimId, InstanceId};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Signal {
-    /// A waiting claim was granted, as surely as a reply would say it. Its request enters without
-    /// asking again, on what is left of the waiting lease. In any doubt, send [`Signal::Check`].
+    /// A waiting claim was granted, as surely as a reply would say it, and keeps its waiting lease.
+    /// Unless that is still half of its full lease, the locker renews it before anyone enters. In
+    /// any doubt, send [`Signal::Check`].
     Granted {
         /// The claim.
         claim: ClaimId,
         /// As in [`Reply::Granted`](super::Reply::Granted).
         grant: u64,
+    },
+    /// As [`Signal::Granted`], from a store that lengthened the claim's lease as it granted it. Its
+    /// request enters without asking again.
+    Leased {
+        /// The claim.
+        claim: ClaimId,
+        /// As in [`Reply::Granted`](super::Reply::Granted).
+        grant: u64,
+        /// How long the claim lasts, counted from the grant.
+        valid_for: Duration,
     },
     /// This claim may have been granted, or removed.
     Check(ClaimId),

@@ -61,7 +61,8 @@ pub const WAITING_LEASE: Duration = Duration::from_secs(1);
 ///   [`Mode::may_join`]. [`Ledger`] implements the whole of it for one key.
 /// - Every [`Op`] can arrive twice, or late, at no harm. None shortens a lease.
 /// - A claim expires by the store's clock, never by an instance's.
-/// - Being granted does not lengthen a waiting claim's lease. Only its own next `Op` does.
+/// - Being granted does not lengthen a waiting claim's lease, unless the store can tell that its
+///   instance is still there, and says so with [`Signal::Leased`].
 /// - Each exclusive grant of a key has a higher number than the one before, even when the key was
 ///   idle in between. An idle key leaves nothing behind.
 /// - Names are compared byte for byte, and may hold any character, NUL included.

@@ -272,7 +272,7 @@ impl Table {
 
     pub fn on_signal(&mut self, signal: Signal) {
         match signal {
-            Signal::Granted { claim, grant } => {
+            Signal::Granted { claim, grant } | Signal::Leased { claim, grant, .. } => {
                 if let Some(index) = self.find_claim(claim) {
                     self.on_granted_signal(index, grant);
                 }

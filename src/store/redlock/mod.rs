@@ -88,7 +88,7 @@ impl RedlockStore {
                 let signal = match signal {
                     Signal::Check(attempt) => self.claims.lock().behind(attempt).map(Signal::Check),
                     // One node's word grants nothing.
-                    Signal::Granted { .. } => None,
+                    Signal::Granted { .. } | Signal::Leased { .. } => None,
                     Signal::Freed(_) | Signal::CheckAll => Some(signal),
                 };
                 signal.into_iter().for_each(|signal| listener.send(signal));

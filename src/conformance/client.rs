@@ -3,8 +3,8 @@
 use std::{cell::Cell, rc::Rc, slice, time::Duration};
 
 use tokio::{
-    sync::{Mutex, MutexGuard, mpsc::UnboundedReceiver},
-    time::{Instant, sleep},
+    sync::{Mutex, mpsc::UnboundedReceiver},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{
@@ -152,8 +152,22 @@ impl Client {
         persist("force_release", async || self.probe.force_release(name).await).await
     }
 
-    pub(super) async fn signals(&self) -> MutexGuard<'_, UnboundedReceiver<Signal>> {
-        self.signals.lock().await
+    /// The next signal about one claim, if any comes in time.
+    pub(super) async fn wake_up(&self, id: ClaimId, within: Duration) -> Option<Signal> {
+        let mut signals = self.signals.lock().await;
+        let about_the_claim = async {
+            loop {
+                let signal = signals.recv().await?;
+                if let Signal::Granted { claim, .. }
+                | Signal::Leased { claim, .. }
+                | Signal::Check(claim) = signal
+                    && claim == id
+                {
+                    return Some(signal);
+                }
+            }
+        };
+        timeout(within, about_the_claim).await.ok().flatten()
     }
 }
 

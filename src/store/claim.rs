@@ -30,6 +30,12 @@ impl Mode {
             }
     }
 
+    /// The downgrade rule: whether a granted claim in this mode becomes shared when it is renewed
+    /// in mode `asked`. No other change of mode takes effect.
+    pub fn downgrades_to(self, asked: Mode) -> bool {
+        (self, asked) == (Mode::Exclusive, Mode::Shared)
+    }
+
     /// How many claims at the front of a line are granted.
     pub fn granted_in(line: impl IntoIterator<Item = Mode>) -> usize {
         let mut line = line.into_iter().peekable();

@@ -131,7 +131,7 @@ impl Ledger {
     fn renew(&mut self, index: usize, op: &Op, now: u64, last_grant: &mut u64) -> Reply {
         let (_, claim) = &mut self.line[index];
         let reply = claim.extend(op, now);
-        if claim.grant.is_some() && claim.mode == Mode::Exclusive && op.mode == Mode::Shared {
+        if claim.grant.is_some() && claim.mode.downgrades_to(op.mode) {
             claim.mode = Mode::Shared;
             self.settle(now, last_grant);
         }

@@ -8,6 +8,7 @@
 mod claim;
 #[cfg(any(feature = "etcd", feature = "zookeeper"))]
 mod consensus;
+mod credentials;
 mod error;
 #[cfg(feature = "etcd")]
 mod etcd;
@@ -15,6 +16,7 @@ mod ledger;
 mod listener;
 mod memory;
 mod open;
+mod plumbing;
 #[cfg(feature = "redis")]
 mod redis;
 #[cfg(feature = "redis")]
@@ -29,6 +31,7 @@ use std::time::Duration;
 pub use async_trait::async_trait;
 
 pub use self::claim::{Action, ClaimId, Holder, Inspection, InstanceId, Mode, Op, Reply};
+pub use self::credentials::{Credentials, Login};
 pub use self::error::StoreError;
 #[cfg(feature = "etcd")]
 pub use self::etcd::EtcdStore;
@@ -52,6 +55,9 @@ pub const MAX_NAME_LEN: usize = 1400;
 
 /// The longest lease that a waiting claim gets, which bounds how long a dead waiter delays others.
 pub const WAITING_LEASE: Duration = Duration::from_secs(1);
+
+/// Each grant number stands for this many fences, which one turn hands to its holds in order.
+pub(crate) const FENCES_PER_GRANT: u64 = 1024;
 
 /// A place that several instances agree on, which keeps an ordered line of claims for each key.
 ///

@@ -50,12 +50,21 @@ async fn modes_join_by_the_claim_rule(world: &World<'_>) {
 
 async fn simultaneous_tries_never_overfill_a_key(world: &World<'_>) {
     let (a, b) = world.client_pair().await;
-    for (round, (mode, room)) in [(Exclusive, 1), (Permits(2), 2)].repeat(4).into_iter().enumerate()
-    {
-        let name = world.name(&round.to_string());
-        let tries = join_all([&a, &b, &a, &b].map(|client| client.try_take(&name, mode))).await;
-        let granted = tries.iter().flatten().count();
-        assert!(granted <= room, "{granted} claims were granted as {mode:?}");
+    for (mode, room) in [(Exclusive, 1), (Permits(2), 2)] {
+        // Tries that meet may refuse each other, as when votes are split, but not every time.
+        let mut rounds_with_a_grant = 0;
+        for round in 0.. {
+            assert!(round < 50, "simultaneous tries as {mode:?} are hardly ever granted");
+            let name = world.name(&format!("{mode}-{round}"));
+            let tries = join_all([&a, &b, &a, &b].map(|client| client.try_take(&name, mode))).await;
+            let granted = tries.iter().flatten().count();
+            assert!(granted <= room, "{granted} claims were granted as {mode:?}");
+            assert!(granted == room || !a.queues(), "only {granted} were granted as {mode:?}");
+            rounds_with_a_grant += usize::from(granted > 0);
+            if rounds_with_a_grant == 4 {
+                break;
+            }
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{
     store::{
         Action,
         Mode::{Exclusive, Permits, Shared},
-        Reply,
+        Reply, Signal,
     },
 };
 
@@ -21,7 +21,8 @@ cases! { leases:
     renewal_keeps_a_claim_past_its_lease,
     no_operation_shortens_a_lease;
     renewal_keeps_a_waiting_claim_in_its_place,
-    being_granted_does_not_lengthen_a_waiting_lease,
+    a_grant_lengthens_a_waiting_lease_only_as_its_signal_says,
+    a_grant_does_not_lengthen_a_dead_waiters_lease,
     the_first_renewal_after_a_grant_gives_the_full_lease,
     a_dead_waiter_is_passed_over,
 }
@@ -98,7 +99,33 @@ async fn renewal_keeps_a_waiting_claim_in_its_place(world: &World<'_>) {
     assert_eq!((a.holds(&second).await, b.holds(&first).await), (false, true));
 }
 
-async fn being_granted_does_not_lengthen_a_waiting_lease(world: &World<'_>) {
+async fn a_grant_lengthens_a_waiting_lease_only_as_its_signal_says(world: &World<'_>) {
+    let (holder, waiter) = tokio::join!(world.client(LONG), world.client(SHORT * 2));
+    let name = world.name("key");
+    let held = holder.take(&name, Exclusive).await;
+    let mut claim = waiter.op(Action::Queue, &name, Exclusive);
+    claim.lease = LONG;
+    assert!(matches!(waiter.send(&claim).await, Reply::Waiting { .. }));
+    // The store's listener may still be starting.
+    sleep(SHORT / 10).await;
+    assert!(!waiter.holds(&claim).await, "a waiter passed the holder");
+
+    let released = Instant::now();
+    holder.withdraw(&held.op).await;
+    let signal = waiter.wake_up(claim.claim, SHORT / 3).await;
+    if let Some(Signal::Leased { valid_for, .. }) = signal {
+        while released.elapsed() < valid_for.min(SHORT * 3) {
+            let refused = holder.is_refused(&name, Exclusive).await;
+            assert!(refused || released.elapsed() >= valid_for, "a leased claim ended early");
+            sleep(POLL).await;
+        }
+    } else {
+        waiter.probe.kill();
+        holder.take_eventually(&name, Exclusive).await;
+    }
+}
+
+async fn a_grant_does_not_lengthen_a_dead_waiters_lease(world: &World<'_>) {
     let (holder, waiter) = tokio::join!(world.client(LONG), world.client(SHORT));
     let name = world.name("key");
     let held = holder.take(&name, Exclusive).await;
@@ -106,9 +133,10 @@ async fn being_granted_does_not_lengthen_a_waiting_lease(world: &World<'_>) {
     claim.lease = LONG;
     assert!(matches!(waiter.send(&claim).await, Reply::Waiting { .. }));
 
-    holder.withdraw(&held.op).await;
-    assert!(holder.is_refused(&name, Exclusive).await, "the waiter was not granted");
     waiter.probe.kill();
+    // Its connections take a moment to close.
+    sleep(SHORT / 5).await;
+    holder.withdraw(&held.op).await;
     holder.take_eventually(&name, Exclusive).await;
 }
 

@@ -2,15 +2,13 @@
 
 use std::time::Duration;
 
-use tokio::time::timeout;
-
 use crate::{
     conformance::{
         client::{Client, renewal_as, with_action},
         world::World,
     },
     store::{
-        Action, ClaimId,
+        Action,
         Mode::{self, Exclusive, Permits, Shared},
         Op, Reply, Signal,
     },
@@ -157,34 +155,22 @@ async fn a_promised_wake_up_comes_and_is_true(world: &World<'_>) {
         let name = world.name(&round.to_string());
         let held = a.take(&name, Exclusive).await;
         let claim = b.queue(&name, Exclusive).await;
-        let early = wake_up(&b, claim.claim, Duration::from_millis(100)).await;
-        assert!(!matches!(early, Some(Signal::Granted { .. })), "granted beside the holder");
+        let early = b.wake_up(claim.claim, Duration::from_millis(100)).await;
+        assert!(matches!(early, None | Some(Signal::Check(_))), "granted beside the holder");
         let reply = b.renew(&claim).await;
         let Reply::Waiting { will_wake, valid_for } = reply else { panic!("it got {reply:?}") };
 
         a.withdraw(&held.op).await;
         promised |= will_wake;
-        let signal = if will_wake { wake_up(&b, claim.claim, valid_for / 2).await } else { None };
+        let signal = if will_wake { b.wake_up(claim.claim, valid_for / 2).await } else { None };
         let grant = b.grant_of(&claim).await.expect("the next in line is granted");
         match signal {
-            Some(Signal::Granted { grant: signalled, .. }) => return assert_eq!(signalled, grant),
+            Some(
+                Signal::Granted { grant: signalled, .. } | Signal::Leased { grant: signalled, .. },
+            ) => return assert_eq!(signalled, grant),
             Some(_) => return,
             None => {}
         }
     }
     assert!(!promised, "`will_wake` was set, but no signal ever came");
-}
-
-async fn wake_up(client: &Client, id: ClaimId, within: Duration) -> Option<Signal> {
-    let mut signals = client.signals().await;
-    let about_the_claim = async {
-        loop {
-            let signal = signals.recv().await?;
-            if matches!(signal, Signal::Granted { claim, .. } | Signal::Check(claim) if claim == id)
-            {
-                return Some(signal);
-            }
-        }
-    };
-    timeout(within, about_the_claim).await.ok().flatten()
 }

@@ -5,9 +5,8 @@ use std::{fmt, fs};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use crate::store::StoreError;
+use crate::store::{FENCES_PER_GRANT, StoreError};
 
-const FENCES_PER_GRANT: u64 = 1024;
 /// Leaves half of all fences for the store's own counter.
 const FENCE_FLOOR_LIMIT: u64 = 1 << 62;
 const PARAMETERS: &str = "fence_floor, tls, tls_ca, tls_cert, tls_key";

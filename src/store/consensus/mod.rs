@@ -7,7 +7,6 @@
 
 mod cluster;
 mod lines;
-mod link;
 mod standings;
 
 use std::{collections::HashMap, time::Duration};
@@ -16,7 +15,7 @@ use tokio::time::Instant;
 
 #[cfg(feature = "zookeeper")]
 pub(super) use self::lines::withdrawal;
-pub(super) use self::{cluster::Cluster, lines::Lines, link::Link};
+pub(super) use self::{cluster::Cluster, lines::Lines};
 use super::{ClaimId, Listener, Mode, Op, StoreError, async_trait};
 
 /// The nodes of one store.

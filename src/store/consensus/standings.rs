@@ -8,7 +8,7 @@ use std::{
 use tokio::time::Instant;
 
 use super::{Change, Kept, Node, Step, holders};
-use crate::store::{Action, ClaimId, InstanceId, Listener, Mode, Op, Reply, Signal, StoreError};
+use crate::store::{Action, ClaimId, InstanceId, Listener, Op, Reply, Signal, StoreError};
 
 /// Waiters on further keys are left to the locker's retries.
 const MAX_FOLLOWED: usize = 1024;
@@ -118,7 +118,7 @@ impl Standings {
             let will_wake =
                 self.follow(op.name(), until) && self.listeners.contains_key(&op.claim.instance);
             Verdict::Reply(Reply::Waiting { valid_for, will_wake })
-        } else if kept.node.mode == Mode::Exclusive && op.mode == Mode::Shared {
+        } else if kept.node.mode.downgrades_to(op.mode) {
             Verdict::Then(Step { op, change: Change::Share(kept.node), granted })
         } else {
             Verdict::Reply(Reply::Granted { grant, valid_for })
@@ -211,6 +211,7 @@ impl Standings {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::Mode;
 
     #[tokio::test(start_paused = true)]
     async fn news_of_a_grant_that_comes_after_the_lease_is_only_a_hint() {

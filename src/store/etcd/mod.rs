@@ -21,9 +21,8 @@ use self::{
 };
 use super::{
     ClaimId, StoreError, async_trait,
-    consensus::{
-        Change, Cluster, Kept, Lines, Link, Node, Nodes, Report, Round, Step, store_of_lines,
-    },
+    consensus::{Change, Cluster, Kept, Lines, Node, Nodes, Report, Round, Step, store_of_lines},
+    plumbing::Link,
 };
 
 /// Locks in etcd.
@@ -67,7 +66,7 @@ struct Etcd {
 impl Etcd {
     async fn connection(&self) -> Result<Arc<Connection>, StoreError> {
         let usable = |connection: &Connection| !connection.abandoned.is_cancelled();
-        self.link.get(usable, || Connection::open(self.cluster.clone())).await
+        self.link.get(usable, &self.cluster, Connection::open).await
     }
 
     fn prefix(&self, name: &str) -> String {

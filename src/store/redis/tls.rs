@@ -23,10 +23,8 @@ pub(super) struct Tls {
 #[cfg(feature = "redis-tls")]
 impl Tls {
     pub(super) fn load(files: &TlsFiles) -> Result<Self, StoreError> {
-        // The redis crate uses the process's default provider, and rustls panics for want of one
-        // when two are compiled in. One that the program has installed stays.
-        #[allow(deprecated, reason = "the other provider needs a larger build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        crate::store::plumbing::tls::provider()?;
+        crate::store::plumbing::tls::refuse_two_providers()?;
 
         let client_tls = match (&files.cert, &files.key) {
             (Some(cert), Some(key)) => {

@@ -22,7 +22,8 @@ use self::{
 };
 use super::{
     Listener, StoreError, async_trait,
-    consensus::{Cluster, Lines, Link, Node, Nodes, Report, Round, Step, store_of_lines},
+    consensus::{Cluster, Lines, Node, Nodes, Report, Round, Step, store_of_lines},
+    plumbing::Link,
 };
 
 /// The session timeout until a locker has told its lease.
@@ -49,7 +50,7 @@ impl ZooKeeperStore {
     /// | `tls_cert`, `tls_key` | The client's certificate and key, as PEM files |
     /// | `fence_floor` | A fence that all of this store's fences will exceed |
     ///
-    /// With TLS, aws-lc-rs becomes the process's rustls provider unless one is installed by then.
+    /// TLS needs the cargo feature `zookeeper-tls`.
     ///
     /// # Errors
     ///
@@ -88,8 +89,9 @@ impl ZooKeeper {
         let timeout = *self.timeout.lock();
         let usable =
             |session: &Session| session.is_open() && (!unused || session.asked_for == timeout);
-        let open = || Session::open(self.cluster.clone(), timeout, self.listeners.clone());
-        self.link.get(usable, open).await
+        let listeners = self.listeners.clone();
+        let open = move |cluster| Session::open(cluster, timeout, listeners.clone());
+        self.link.get(usable, &self.cluster, open).await
     }
 
     /// Starts it on first use, and again if it ended with its runtime.

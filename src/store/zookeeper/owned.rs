@@ -17,7 +17,7 @@ use super::{
     writes::{self, Created, Planned},
 };
 use crate::store::{
-    Mode, StoreError,
+    StoreError,
     consensus::{Change, Kept, Round, Step, holders},
 };
 
@@ -194,7 +194,7 @@ impl Owned {
                     creates_a_node = true;
                     writes::create(session, planned, existing.insert(directory))
                 }
-                (Change::Share(_), Some(found)) if found.node.mode == Mode::Exclusive => {
+                (Change::Share(_), Some(found)) if found.node.mode.downgrades_to(step.op.mode) => {
                     self.claims.doubt(planned);
                     writes::share(session, directory, found)?
                 }

@@ -13,7 +13,7 @@ use tokio::{
     task::JoinHandle,
     time::{Instant, sleep_until},
 };
-use zookeeper_client::{Acls, Client, CreateMode, CreateOptions, Error, StateWatcher, TlsOptions};
+use zookeeper_client::{Acls, Client, CreateMode, CreateOptions, Error, StateWatcher};
 
 use super::paths;
 use crate::store::{
@@ -168,7 +168,14 @@ async fn connect(cluster: &Cluster, timeout: Duration) -> Result<Client, StoreEr
     }
     let servers = cluster.servers.join(",");
     let connected = match cluster.tls {
+        #[cfg(feature = "zookeeper-tls")]
         true => connector.with_tls(tls(cluster)?).secure_connect(&servers).await,
+        #[cfg(not(feature = "zookeeper-tls"))]
+        true => {
+            return Err(StoreError::permanent(
+                "TLS to ZooKeeper needs tower-lock's cargo feature `zookeeper-tls`",
+            ));
+        }
         false => connector.connect(&servers).await,
     };
     match connected {
@@ -179,14 +186,13 @@ async fn connect(cluster: &Cluster, timeout: Duration) -> Result<Client, StoreEr
     }
 }
 
-fn tls(cluster: &Cluster) -> Result<TlsOptions, StoreError> {
-    // The client takes the process's provider, and panics if rustls cannot pick one. This fails
-    // only when there is one already.
-    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+#[cfg(feature = "zookeeper-tls")]
+fn tls(cluster: &Cluster) -> Result<zookeeper_client::TlsOptions, StoreError> {
+    crate::store::plumbing::tls::refuse_two_providers()?;
     let unusable = |error| StoreError::permanent("cannot use the TLS files").with_source(error);
     let ca =
         cluster.ca()?.ok_or_else(|| StoreError::permanent("TLS to ZooKeeper needs `tls_ca`"))?;
-    let tls = TlsOptions::new().with_pem_ca(&ca).map_err(unusable)?;
+    let tls = zookeeper_client::TlsOptions::new().with_pem_ca(&ca).map_err(unusable)?;
     match cluster.identity()? {
         Some((cert, key)) => tls.with_pem_identity(&cert, &key).map_err(unusable),
         None => Ok(tls),

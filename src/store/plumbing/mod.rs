@@ -1,0 +1,20 @@
+//! What the stores have in common, so that a store's folder holds only what is particular to it.
+#![allow(dead_code, unused_imports, reason = "each feature uses its own part")]
+
+mod forward;
+mod link;
+mod listeners;
+mod subscription;
+#[cfg(feature = "_rustls")]
+pub(super) mod tls;
+#[cfg(feature = "_url")]
+mod url;
+
+#[cfg(feature = "_url")]
+pub(super) use self::url::{Server, StoreUrl};
+pub(super) use self::{
+    forward::forward_store,
+    link::{CONNECT_LIMIT, Link, connect_patiently},
+    listeners::Listeners,
+    subscription::{Ended, keep_subscribed},
+};

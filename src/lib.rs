@@ -40,9 +40,15 @@
 pub mod conformance;
 mod http;
 mod locker;
+mod service;
 pub mod store;
 
-pub use self::http::{Body, Cause, LockLayer, LockService, Refusal, ResponseFuture, key};
+pub use self::http::{
+    AnswerEarly, Body, Cause, LockLayer, LockService, Refusal, RefusalFuture, RefusalLayer,
+    RefusalService, ResponseFuture, answer_early, key,
+};
+pub use self::locker::run::Run;
+pub use self::service::{LockBy, LockByFuture, LockByLayer};
 pub use locker::{
     Acquire, Error, Guard, Hold, Key, Lease, Locker, Locking, Options, Settings, Wait,
 };

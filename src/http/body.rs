@@ -6,7 +6,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use http_body::{Frame, SizeHint};
 use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
 use tower::BoxError;
@@ -19,7 +19,8 @@ pub(super) type Item = Result<Frame<Bytes>, BoxError>;
 /// The body of the layer's responses, and a request body that the layer can read ahead.
 ///
 /// hyper's `Incoming` cannot be put together again once read, so a server on plain hyper wraps it:
-/// `.map_request(|request: Request<Incoming>| request.map(Body::new))`. axum needs nothing.
+/// `.map_request(|request: Request<Incoming>| request.map(Body::new))`. axum needs nothing,
+/// and tonic the feature `tonic`.
 pub struct Body {
     /// Read ahead, and due first. Most bodies are no more than this.
     first: Bytes,
@@ -29,8 +30,8 @@ pub struct Body {
     /// The source's own hint, less what was passed on. An exact size worked out from the frames
     /// would make an HTTP/1 server drop the trailers.
     hint: SizeHint,
-    /// Counts a request body against its layer's buffer until it is read or dropped.
-    _charge: Option<Charge>,
+    /// Counts `first` against a layer's buffer for request bodies.
+    charge: Option<Charge>,
 }
 
 impl Body {
@@ -42,6 +43,13 @@ impl Body {
         if let Some(body) = (&mut body as &mut dyn Any).downcast_mut::<Self>() {
             return mem::take(body);
         }
+        Self::wrap(body)
+    }
+
+    fn wrap<B>(body: B) -> Self
+    where
+        B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
         let hint = body.size_hint();
         let unread = (!body.is_end_stream()).then(|| body.map_err(Into::into).boxed_unsync());
         Self { unread, hint, ..Self::default() }
@@ -65,16 +73,35 @@ impl Body {
         self.unread.is_none()
     }
 
-    /// Makes a request body whole again: `data` goes before what is left, and `trailers` after.
-    pub(super) fn put_back(
-        mut self,
-        data: Bytes,
-        trailers: Option<Frame<Bytes>>,
-        hint: SizeHint,
-        charge: Charge,
-    ) -> Self {
-        self.more.extend(trailers.map(Ok));
-        Self { first: data, hint, _charge: Some(charge), ..self }
+    /// What has not been read from the source yet.
+    pub(super) fn into_unread(self) -> Option<UnsyncBoxBody<Bytes, BoxError>> {
+        self.unread
+    }
+
+    /// Prepares a request body for [`Self::poll_gather`], which is to count against `charge`.
+    pub(super) fn for_gathering(self, charge: Charge) -> Self {
+        let body = if self.more.is_empty() { self } else { Self::wrap(self) };
+        Self { charge: Some(charge), ..body }
+    }
+
+    /// Reads one more frame from the source, and adds its data to what is [gathered](Self::gathered).
+    pub(super) fn poll_gather(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        match ready!(self.poll_unread(cx)).transpose()?.map(Frame::into_data) {
+            Some(Ok(chunk)) => self.first = append(mem::take(&mut self.first), chunk),
+            Some(Err(trailers)) => self.more.push_back(Ok(trailers)),
+            None => {}
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    pub(super) fn gathered(&self) -> &[u8] {
+        &self.first
+    }
+
+    /// Counts up to `most` of the gathered bytes, and returns the total in the layer's buffer.
+    pub(super) fn charge_up_to(&mut self, most: usize) -> usize {
+        let len = self.first.len().min(most);
+        self.charge.as_mut().map_or(0, |charge| charge.grow_to(len))
     }
 
     fn poll_unread(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item>> {
@@ -86,6 +113,17 @@ impl Body {
         }
         Poll::Ready(item)
     }
+}
+
+/// A lone chunk, such as the one that an outer layer gathered, is not copied. Several are, since
+/// each may keep a much larger buffer of the server's alive.
+fn append(data: Bytes, chunk: Bytes) -> Bytes {
+    if data.is_empty() {
+        return chunk;
+    }
+    let mut data = BytesMut::from(data);
+    data.extend_from_slice(&chunk);
+    data.freeze()
 }
 
 pub(super) fn data_len(item: &Item) -> usize {
@@ -109,6 +147,7 @@ impl http_body::Body for Body {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Item>> {
         let item = if !self.first.is_empty() {
+            self.charge = None;
             Some(Ok(Frame::data(mem::take(&mut self.first))))
         } else if !self.more.is_empty() {
             self.more.pop_front()
@@ -134,7 +173,7 @@ impl http_body::Body for Body {
 impl Default for Body {
     fn default() -> Self {
         let hint = SizeHint::with_exact(0);
-        Self { first: Bytes::new(), more: VecDeque::new(), unread: None, hint, _charge: None }
+        Self { first: Bytes::new(), more: VecDeque::new(), unread: None, hint, charge: None }
     }
 }
 

@@ -1,16 +1,22 @@
 //! What a layer was told, and what follows from it for one request.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt, mem,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
 
-use http::{Method, Response, Version, header, request::Parts};
+use http::{Method, Response, request::Parts};
 use smallvec::SmallVec;
 
 use super::{
     Body, Refusal,
-    key::Extractor,
-    read_ahead::{Content, ReadAhead},
+    key::{Extractor, Progress},
+    read_ahead::{Intake, ReadAhead},
+    refusal::InDefaultFormat,
+    streaming::Terms,
 };
-use crate::{Acquire, Hold, Key, Locker, Mode, Options};
+use crate::{Acquire, Hold, Key, Locker, Mode, Options, locker::run::Ending};
 
 type Keys = SmallVec<[Key; 1]>;
 type ExactName = dyn Fn(&str, &str) -> String + Send + Sync;
@@ -23,11 +29,19 @@ pub(super) struct Config {
     pub options: Options,
     pub locks_method: Option<fn(&Method) -> bool>,
     pub shared_reads: bool,
-    pub cancel_on_drop: bool,
+    pub ending: Ending,
     pub release_at_head: bool,
     pub read_ahead: ReadAhead,
     pub exact_name: Option<Arc<ExactName>>,
     pub on_refusal: Option<Arc<OnRefusal>>,
+}
+
+/// How far the search for one request's keys has come.
+#[derive(Default)]
+pub(super) struct Search {
+    resources_done: usize,
+    progress: Progress,
+    keys: Keys,
 }
 
 impl Config {
@@ -38,7 +52,7 @@ impl Config {
             options: locker.options(),
             locks_method: None,
             shared_reads: false,
-            cancel_on_drop: false,
+            ending: Ending::default(),
             release_at_head: false,
             read_ahead: ReadAhead::default(),
             exact_name: None,
@@ -47,35 +61,25 @@ impl Config {
     }
 
     /// Finds the request's keys and receives its body. No keys means that it goes unlocked.
-    pub async fn prepare<B>(
+    pub fn poll_keys<B: http_body::Body + 'static>(
         &self,
+        search: &mut Search,
         head: &mut Parts,
-        body: &mut B,
-        grpc: bool,
-    ) -> Result<Keys, Refusal>
-    where
-        B: http_body::Body + 'static,
-    {
-        let mut keys = Keys::new();
-        if is_preflight(head) || self.locks_method.is_some_and(|locks| !locks(&head.method)) {
-            return Ok(keys);
+        body: &mut Intake<B>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Keys, Refusal>> {
+        if self.locks_method.is_some_and(|locks| !locks(&head.method)) {
+            return Poll::Ready(Ok(Keys::new()));
         }
-        // A gRPC call may stream for as long as it lasts. Over HTTP/1 it is none, whatever it says.
-        let streams = grpc && head.version >= Version::HTTP_2;
-        let mut unread = !streams && !body.is_end_stream();
-        let mut content = if streams { Content::Grpc } else { Content::EMPTY };
-        for (resource, extractor) in &self.resources {
-            if unread && extractor.reads_body() {
-                content = Box::pin(self.read_ahead.read(body, true)).await?;
-                unread = false;
-            }
-            let ids = extractor.extract(head, &content).await?;
-            keys.extend(ids.iter().map(|id| self.key(resource, id)));
+        while let Some((resource, id)) = self.resources.get(search.resources_done) {
+            let ids = ready!(id.poll_ids(&mut search.progress, head, body, &self.read_ahead, cx))?;
+            ids.iter().for_each(|id| search.keys.push(self.key(resource, id)));
+            search.resources_done += 1;
         }
-        if unread && !keys.is_empty() {
-            Box::pin(self.read_ahead.read(body, false)).await?;
+        if !search.keys.is_empty() {
+            ready!(body.poll_ahead(&self.read_ahead, cx))?;
         }
-        Ok(keys)
+        Poll::Ready(Ok(mem::take(&mut search.keys)))
     }
 
     fn key(&self, resource: &'static str, id: &str) -> Key {
@@ -97,26 +101,24 @@ impl Config {
         }
     }
 
-    /// Without a wait, a client's next request would be refused by a release still on its way.
-    pub fn confirms_release(&self) -> bool {
-        self.options.wait.is_never()
+    pub fn streaming_terms(&self) -> Option<Terms> {
+        let confirms_release = self.ending.confirms_release || self.options.wait.is_never();
+        let ending = Ending { confirms_release, ..self.ending };
+        (!self.release_at_head).then(|| Terms { lease: self.options.lease.length(), ending })
     }
 
-    pub fn refuse(&self, refusal: impl Into<Refusal>, grpc: bool) -> Response<Body> {
-        let refusal = refusal.into().with_grpc(grpc);
+    pub fn respond(&self, refusal: Refusal) -> Response<Body> {
         let mut response = match &self.on_refusal {
-            Some(respond) => respond(&refusal),
+            Some(respond) => {
+                let mut response = respond(&refusal);
+                response.extensions_mut().remove::<InDefaultFormat>();
+                response
+            }
             None => refusal.to_response().map(Body::new),
         };
         response.extensions_mut().insert(refusal);
         response
     }
-}
-
-fn is_preflight(head: &Parts) -> bool {
-    head.method == Method::OPTIONS
-        && head.headers.contains_key(header::ORIGIN)
-        && head.headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD)
 }
 
 impl fmt::Debug for Config {

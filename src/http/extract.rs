@@ -22,7 +22,7 @@ impl<S: Sync> FromRequestParts<S> for Hold {
                 "the handler takes a `Hold`, but the request was not locked: add a `LockLayer` to \
                  the route, or take `Option<Hold>` if the layer lets some requests through",
             )
-            .answering(&head.headers)
+            .answering(head)
         })
     }
 }

@@ -27,9 +27,8 @@ use crate::{Key, Lease, Locker, Mode, Wait};
 /// }
 ///
 /// let locker = Locker::memory();
-/// let app = Router::new()
-///     .route("/orders/{id}/pay", post(pay))
-///     .route_layer(LockLayer::new(&locker, "order", key::path::<u64>("id")));
+/// let lock = LockLayer::new(&locker, "order", key::path::<u64>("id"));
+/// let app = Router::new().route("/orders/{id}/pay", post(pay).route_layer(lock));
 ///
 /// let request = || Request::post("/orders/7/pay").body(Body::empty()).unwrap();
 /// assert_eq!(app.clone().oneshot(request()).await.unwrap().status(), 200);
@@ -47,13 +46,13 @@ use crate::{Key, Lease, Locker, Mode, Wait};
 /// 3. The handler runs while the lease is renewed. If the lock is lost, the handler is not polled
 ///    again, and the answer is a 500 that says that the outcome is unknown.
 /// 4. The lock is released when the handler returns, fails or panics. A response body that is still
-///    being produced keeps it until the body ends, is dropped, or goes unread for a lease.
+///    being produced keeps it until the body ends. A client that hangs up cuts neither short.
 ///
 /// # Order among layers
 ///
 /// From the outside in: tracing, CORS, compression, authentication, this layer, a timeout for the
-/// handler, a concurrency limit. In axum, mount it with `route_layer`, where it sees the path's
-/// parameters and no unmatched request.
+/// handler, a concurrency limit. In axum, mount it with `route_layer` on the method router, where
+/// it sees the path's parameters and no request that would get a 404 or 405.
 ///
 /// Lock layers nest. They belong to one request, so an inner one re-enters a key that an outer one
 /// holds, and the handler gets the innermost one's `Hold`.
@@ -100,8 +99,8 @@ impl LockLayer {
 
     /// How long a request waits for a taken key before its 409. Default: the locker's, 5 s.
     ///
-    /// With [`Wait::NEVER`] the layer confirms each release before it answers, so that a client's
-    /// finished request never gets its next one refused.
+    /// With [`Wait::NEVER`] the layer [confirms each release](Self::confirm_release), so that a
+    /// client's finished request never gets its next one refused.
     #[track_caller]
     pub fn wait(self, wait: impl Into<Wait>) -> Self {
         self.with(|config| config.options.wait = wait.into())
@@ -138,25 +137,33 @@ impl LockLayer {
     }
 
     /// Lets the safe methods, such as GET, HEAD and OPTIONS, through unlocked. Default: every
-    /// method locks, except a CORS preflight.
+    /// method locks.
     pub fn only_writes(self) -> Self {
         self.only_methods(|method| !method.is_safe())
     }
 
     /// Locks only the methods for which `locks` is true, and lets the others through. Default:
-    /// every method locks. A CORS preflight never does.
+    /// every method locks, so a CORS layer goes outside this one to answer preflights.
     pub fn only_methods(self, locks: fn(&Method) -> bool) -> Self {
         self.with(|config| config.locks_method = Some(locks))
     }
 
     /// Cancels the handler and releases at once when the request is dropped, as it is when the
-    /// client disconnects. Default: a started handler is left to finish, for at most one lease.
+    /// client disconnects. Default: a started handler, and the body that it streams, run to their
+    /// end or to [`Lease::max_hold`].
     ///
     /// Cancelling does not recall a write that the handler has already sent to a database, which
     /// can then land inside the next request's hold. Use this for handlers that only read, or whose
     /// writes check the fence. Among nested lock layers the outermost decides.
     pub fn cancel_on_drop(self) -> Self {
-        self.with(|config| config.cancel_on_drop = true)
+        self.with(|config| config.ending.cancels_on_drop = true)
+    }
+
+    /// Ends each response only when the store has confirmed the release, or failed to, for a host
+    /// that freezes or stops the process right after an answer. That adds a round trip unless
+    /// the key passes to a waiter here. Default: only a layer that does not wait does so.
+    pub fn confirm_release(self) -> Self {
+        self.with(|config| config.ending.confirms_release = true)
     }
 
     /// Releases when the handler returns, whatever its body has yet to produce. Default: a
@@ -168,6 +175,9 @@ impl LockLayer {
     /// How much of a request's body is received before the lock is taken. The rest streams under
     /// the lock, or is a 413 if the id is in the body. Zero reads nothing ahead, for a handler that
     /// answers while the client still sends. Default: 2 MiB.
+    ///
+    /// Over HTTP/2 a request that waits goes on receiving past this limit, within
+    /// [`max_buffered`](Self::max_buffered), or it would block the others on its connection.
     pub fn body_limit(self, bytes: usize) -> Self {
         self.with(|config| config.read_ahead.limit = bytes)
     }
@@ -200,7 +210,8 @@ impl LockLayer {
         self.with(|config| config.exact_name = Some(Arc::new(name)))
     }
 
-    /// Writes the response for every refusal of this layer. Default: [`Refusal::to_response`].
+    /// Writes the response for every refusal of this layer. Default: [`Refusal::to_response`], or
+    /// the format of a [`RefusalLayer`](super::RefusalLayer) outside.
     ///
     /// ```
     /// # use tower_lock::{Cause, LockLayer, Locker, key};

@@ -1,23 +1,29 @@
-//! The lock as Tower middleware. This room uses only the locker's public API.
+//! The lock as HTTP middleware. It knows no store.
 //!
-//! A request passes through the files in this order: `service` finds its keys (`key`), receives its
-//! body (`read_ahead`) and takes the lock; `future` runs the handler (`running`); `streaming` keeps
-//! the lock for a response body that is still being produced.
+//! `future` takes a request through the others: it finds the keys (`key`), receives the body
+//! (`read_ahead`), and has the locker run the handler (`call`) or sends a `refusal` (`early`).
+//! `streaming` keeps the lock for a response body that is still being produced.
 
 mod body;
+mod call;
 mod config;
+mod discard;
+mod early;
 #[cfg(feature = "axum")]
 mod extract;
+mod format;
 mod future;
 pub mod key;
 mod layer;
+mod protocol;
 mod read_ahead;
 mod refusal;
-mod running;
 mod service;
 mod streaming;
 
 pub use self::body::Body;
+pub use self::early::{AnswerEarly, answer_early};
+pub use self::format::{RefusalFuture, RefusalLayer, RefusalService};
 pub use self::future::ResponseFuture;
 pub use self::layer::LockLayer;
 pub use self::refusal::{Cause, Refusal};

@@ -7,23 +7,26 @@ use std::{
     any::{Any, type_name},
     error::Error,
     iter, mem,
+    pin::Pin,
     sync::{
         Arc, Once,
         atomic::{AtomicUsize, Ordering},
     },
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
-use bytes::{Bytes, BytesMut};
 use http::{HeaderMap, header};
-use http_body::Body as _;
-use http_body_util::{BodyExt, LengthLimitError};
+use http_body_util::LengthLimitError;
+use tokio::time::{Sleep, sleep};
 use tower::BoxError;
 
 use super::{Body, Cause, Refusal};
 
-const WRAP_THE_BODY: &str =
-    "put `.map_request(|request| request.map(tower_lock::Body::new))` before the layer";
+const MAKE_IT_READABLE: &str = "on tonic, turn on tower-lock's cargo feature `tonic`; elsewhere, \
+    put `.map_request(|request| request.map(tower_lock::Body::new))` before the layer";
+
+type Received = Result<(), Refusal>;
 
 /// A layer's limits on request bodies, and what it has buffered.
 #[derive(Clone, Debug)]
@@ -35,9 +38,20 @@ pub(super) struct ReadAhead {
     warned: Arc<Once>,
 }
 
+/// A request's body on its way to the handler.
+pub(super) struct Intake<B> {
+    /// Left empty once it has been taken.
+    body: B,
+    taken: Option<Body>,
+    /// A gRPC call may go on sending for as long as it lasts, so its end is not waited for.
+    is_grpc: bool,
+    deadline: Option<Pin<Box<Sleep>>>,
+}
+
 /// The request's body, as far as an extractor can see it.
-pub(super) enum Content {
-    Whole(Bytes),
+#[derive(Clone, Copy)]
+pub(super) enum Content<'a> {
+    Whole(&'a [u8]),
     TooLarge { limit: usize },
     Grpc,
     Opaque { body_type: &'static str },
@@ -61,69 +75,94 @@ impl Default for ReadAhead {
     }
 }
 
-impl ReadAhead {
-    /// Reads `body` up to the limit, and leaves an equal body in its place.
-    pub async fn read<B>(&self, body: &mut B, holds_key: bool) -> Result<Content, Refusal>
-    where
-        B: http_body::Body + 'static,
-    {
-        let refused_anyway = holds_key && body.size_hint().lower() > self.limit as u64;
-        if refused_anyway || self.limit == 0 {
-            return Ok(Content::TooLarge { limit: self.limit });
-        }
-        let Some(source) = take(body) else {
-            let body_type = type_name::<B>();
-            self.warned.call_once(|| {
-                tracing::warn!(
-                    "a `{body_type}` cannot be read ahead, so a slow client holds its lock while \
-                     it sends: {WRAP_THE_BODY}"
-                );
-            });
-            return Ok(Content::Opaque { body_type });
-        };
-        let Ok(read) = tokio::time::timeout(self.timeout, self.buffer(source)).await else {
-            let detail = format!("the body did not arrive within {:?}", self.timeout);
-            return Err(Refusal::new(Cause::BodyTimeout, detail));
-        };
-        let (rebuilt, content) = read?;
-        replace(body, rebuilt);
-        Ok(content)
+impl<B: http_body::Body + 'static> Intake<B> {
+    pub fn new(body: B, is_grpc: bool) -> Self {
+        Self { body, taken: None, is_grpc, deadline: None }
     }
 
-    async fn buffer(&self, mut body: Body) -> Result<(Body, Content), Refusal> {
-        let hint = body.size_hint();
-        let mut charge = Charge { buffered: self.buffered.clone(), len: 0 };
-        let mut data = Bytes::new();
-        let mut trailers = None;
-        while data.len() <= self.limit
-            && let Some(frame) = body.frame().await
-        {
-            match frame.map_err(broken)?.into_data() {
-                Ok(chunk) => data = append(data, chunk),
-                Err(frame) => trailers = Some(frame),
-            }
-            if charge.grow_to(data.len().min(self.limit)) > self.max_buffered.max(self.limit) {
-                return Err(Refusal::new(Cause::Overloaded, "too many request bodies are waiting"));
+    pub fn has_arrived(&self) -> bool {
+        self.taken.as_ref().map_or_else(|| self.body.is_end_stream(), Body::is_complete)
+    }
+
+    /// Receives the body up to the limit, within the time allowed for that.
+    pub fn poll_ahead(&mut self, limits: &ReadAhead, cx: &mut Context<'_>) -> Poll<Received> {
+        if self.is_grpc || limits.limit == 0 {
+            return Poll::Ready(Ok(()));
+        }
+        if let Poll::Ready(received) = self.poll_up_to(limits.limit, limits, cx) {
+            self.deadline = None;
+            return Poll::Ready(received);
+        }
+        let deadline = self.deadline.get_or_insert_with(|| Box::pin(sleep(limits.timeout)));
+        ready!(deadline.as_mut().poll(cx));
+        let detail = format!("the body did not arrive within {:?}", limits.timeout);
+        Poll::Ready(Err(Refusal::new(Cause::BodyTimeout, detail)))
+    }
+
+    /// Receives whatever the client sends, for as long as the layer's buffer has room.
+    pub fn poll_rest(&mut self, limits: &ReadAhead, cx: &mut Context<'_>) -> Poll<Received> {
+        self.poll_up_to(usize::MAX, limits, cx)
+    }
+
+    /// As [`Self::poll_ahead`], for a body that has the id in it.
+    pub fn poll_content(
+        &mut self,
+        limits: &ReadAhead,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Content<'_>, Refusal>> {
+        let limit = limits.limit;
+        if self.body.size_hint().lower() > limit as u64 && !self.is_grpc {
+            return Poll::Ready(Ok(Content::TooLarge { limit }));
+        }
+        ready!(self.poll_ahead(limits, cx))?;
+        Poll::Ready(Ok(match &self.taken {
+            _ if self.is_grpc => Content::Grpc,
+            Some(body) if body.gathered().len() <= limit => Content::Whole(body.gathered()),
+            None if self.body.is_end_stream() => Content::Whole(&[]),
+            None if limit > 0 => Content::Opaque { body_type: type_name::<B>() },
+            _ => Content::TooLarge { limit },
+        }))
+    }
+
+    /// A body equal to the one that came.
+    pub fn into_body(mut self) -> B {
+        if let Some(taken) = self.taken {
+            replace(&mut self.body, taken);
+        }
+        self.body
+    }
+
+    fn poll_up_to(
+        &mut self,
+        len: usize,
+        limits: &ReadAhead,
+        cx: &mut Context<'_>,
+    ) -> Poll<Received> {
+        if self.taken.is_none() && !self.body.is_end_stream() {
+            let charge = || Charge { buffered: limits.buffered.clone(), len: 0 };
+            self.taken = take(&mut self.body).map(|body| body.for_gathering(charge()));
+            if self.taken.is_none() {
+                limits.warned.call_once(warn_of_opaque_body::<B>);
             }
         }
-        let content = if data.len() <= self.limit {
-            Content::Whole(data.clone())
-        } else {
-            Content::TooLarge { limit: self.limit }
-        };
-        Ok((body.put_back(data, trailers, hint, charge), content))
+        let Some(body) = &mut self.taken else { return Poll::Ready(Ok(())) };
+        while !body.is_complete() && body.gathered().len() <= len {
+            ready!(body.poll_gather(cx)).map_err(broken)?;
+            if body.charge_up_to(len) > limits.max_buffered.max(limits.limit) {
+                let detail = "too many request bodies are waiting";
+                return Poll::Ready(Err(Refusal::new(Cause::Overloaded, detail)));
+            }
+        }
+        Poll::Ready(Ok(()))
     }
 }
 
-/// A lone chunk, such as the one that an outer layer put back, is not copied. Several are, since
-/// each may keep a much larger buffer of the server's alive.
-fn append(data: Bytes, chunk: Bytes) -> Bytes {
-    if data.is_empty() {
-        return chunk;
-    }
-    let mut data = BytesMut::from(data);
-    data.extend_from_slice(&chunk);
-    data.freeze()
+fn warn_of_opaque_body<B>() {
+    tracing::warn!(
+        "a `{}` cannot be read ahead, so a request can stall others while it sends or waits: \
+         {MAKE_IT_READABLE}",
+        type_name::<B>()
+    );
 }
 
 fn broken(error: BoxError) -> Refusal {
@@ -139,7 +178,12 @@ fn take(body: &mut dyn Any) -> Option<Body> {
     #[cfg(feature = "axum")]
     if let Some(body) = body.downcast_mut::<axum::body::Body>() {
         // axum looks for a length-limit error under only so many of its own wrappers.
-        return Some(Body::new(mem::take(body).map_err(axum::Error::into_inner)));
+        let body = http_body_util::BodyExt::map_err(mem::take(body), axum::Error::into_inner);
+        return Some(Body::new(body));
+    }
+    #[cfg(feature = "tonic")]
+    if let Some(body) = body.downcast_mut::<tonic::body::Body>() {
+        return Some(Body::new(mem::take(body)));
     }
     body.downcast_mut().map(mem::take)
 }
@@ -150,14 +194,17 @@ fn replace(body: &mut dyn Any, rebuilt: Body) {
         *body = axum::body::Body::new(rebuilt);
         return;
     }
+    #[cfg(feature = "tonic")]
+    if let Some(body) = body.downcast_mut() {
+        *body = tonic::body::Body::new(rebuilt);
+        return;
+    }
     *body.downcast_mut().expect("`take` knew the type") = rebuilt;
 }
 
-impl Content {
-    pub const EMPTY: Self = Self::Whole(Bytes::new());
-
+impl<'a> Content<'a> {
     /// The whole body, or why an id cannot be looked for in it.
-    pub fn bytes(&self, request: &HeaderMap) -> Result<&[u8], Refusal> {
+    pub fn bytes(self, request: &HeaderMap) -> Result<&'a [u8], Refusal> {
         let mut encodings = request.get_all(header::CONTENT_ENCODING).iter();
         if encodings.any(|name| !name.as_bytes().eq_ignore_ascii_case(b"identity")) {
             let detail = "the body has a content-encoding: send it uncompressed";
@@ -168,12 +215,10 @@ impl Content {
             Self::TooLarge { limit } => {
                 Err(Refusal::new(Cause::BodyTooLarge, format!("the body is over {limit} bytes")))
             }
-            Self::Grpc => {
-                Err(Refusal::new(Cause::BodyUnsupported, "an id cannot be read from a gRPC body"))
-            }
+            Self::Grpc => Err(Refusal::never_on_grpc("body")),
             Self::Opaque { body_type } => Err(Refusal::misconfigured(format!(
                 "the lock's id is in the body, but a `{body_type}` cannot be read ahead: \
-                 {WRAP_THE_BODY}"
+                 {MAKE_IT_READABLE}"
             ))),
         }
     }
@@ -181,7 +226,7 @@ impl Content {
 
 impl Charge {
     /// Returns the layer's new total.
-    fn grow_to(&mut self, len: usize) -> usize {
+    pub fn grow_to(&mut self, len: usize) -> usize {
         let more = len - mem::replace(&mut self.len, len);
         self.buffered.fetch_add(more, Ordering::Relaxed) + more
     }

@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
+use http::{HeaderValue, Response, StatusCode, header, request::Parts};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
+use super::protocol::Protocol;
 use crate::Error;
 
 /// A detail may quote what the client sent, which can be as long as a body.
@@ -48,6 +49,8 @@ pub enum Cause {
     BodyUnsupported,
     /// An extractor of yours turned the request away. 403, `rejected`, `FAILED_PRECONDITION`.
     Rejected,
+    /// The function of the request's batch failed or panicked. 500, `batch_failed`, `INTERNAL`.
+    BatchFailed,
 }
 
 impl Cause {
@@ -72,7 +75,12 @@ impl Cause {
             Self::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", 8),
             Self::BodyUnsupported => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "body_unsupported", 3),
             Self::Rejected => (StatusCode::FORBIDDEN, "rejected", 9),
+            Self::BatchFailed => (StatusCode::INTERNAL_SERVER_ERROR, "batch_failed", 13),
         }
+    }
+
+    pub(super) fn is_failure_of_body(self) -> bool {
+        matches!(self, Self::BodyUnreadable | Self::BodyTimeout)
     }
 
     fn passes_with_time(self) -> bool {
@@ -83,7 +91,7 @@ impl Cause {
 /// An answer that the layer gives in the handler's place.
 ///
 /// It is written as `application/problem+json`, or as a `grpc-status` for a gRPC request, unless
-/// [`LockLayer::on_refusal`](super::LockLayer::on_refusal) writes it otherwise. The response also
+/// a [`RefusalLayer`](super::RefusalLayer) writes it otherwise. The response of a lock layer also
 /// carries it as an extension, for outer layers.
 ///
 /// ```
@@ -98,17 +106,27 @@ impl Cause {
 pub struct Refusal {
     cause: Cause,
     status: StatusCode,
-    grpc: bool,
+    protocol: Protocol,
     detail: Box<str>,
     error: Option<Box<Error>>,
 }
+
+/// Marks a response that a [`RefusalLayer`](super::RefusalLayer) may write anew.
+#[derive(Clone)]
+pub(super) struct InDefaultFormat(pub Refusal);
 
 impl Refusal {
     /// A refusal whose detail the client gets to read. The detail is cut at 512 bytes.
     pub fn new(cause: Cause, detail: impl Into<String>) -> Self {
         let mut detail = detail.into();
         detail.truncate(detail.floor_char_boundary(MAX_DETAIL_LEN));
-        Self { cause, status: cause.row().0, grpc: false, detail: detail.into(), error: None }
+        Self {
+            cause,
+            status: cause.row().0,
+            protocol: Protocol::Http,
+            detail: detail.into(),
+            error: None,
+        }
     }
 
     /// Sets the HTTP status. Default: that of the cause.
@@ -137,14 +155,15 @@ impl Refusal {
         self.error.as_deref()
     }
 
-    /// Whether the refused request was a gRPC call.
+    /// Whether the refused request was a gRPC or gRPC-web call.
     pub fn is_grpc(&self) -> bool {
-        self.grpc
+        self.protocol.is_grpc()
     }
 
     /// The default response.
     pub fn to_response(&self) -> Response<String> {
-        let mut response = if self.grpc { self.grpc_response() } else { self.problem_response() };
+        let mut response =
+            if self.is_grpc() { self.grpc_response() } else { self.problem_response() };
         if self.cause.passes_with_time() {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
@@ -160,8 +179,9 @@ impl Refusal {
         });
         Response::builder()
             .status(self.status)
-            .header(header::CONTENT_TYPE, "application/problem+json")
+            .header(header::CONTENT_TYPE, self.protocol.content_type())
             .header(header::X_CONTENT_TYPE_OPTIONS, "nosniff")
+            .extension(InDefaultFormat(self.clone()))
             .body(problem.to_string())
             .expect("the headers are constant")
     }
@@ -169,32 +189,50 @@ impl Refusal {
     fn grpc_response(&self) -> Response<String> {
         let message = self.to_string();
         Response::builder()
-            .header(header::CONTENT_TYPE, "application/grpc")
+            .header(header::CONTENT_TYPE, self.protocol.content_type())
             .header("grpc-status", self.cause.row().2)
             .header("grpc-message", utf8_percent_encode(message.trim(), GRPC_MESSAGE).to_string())
             .body(String::new())
             .expect("the message is percent-encoded")
     }
 
-    /// A wiring mistake, logged with its fix.
     pub(super) fn misconfigured(fix: impl Into<String>) -> Self {
-        let refusal = Self::new(Cause::Misconfigured, fix);
-        tracing::error!("{}", refusal.detail);
-        refusal
+        Self::new(Cause::Misconfigured, fix)
     }
 
-    #[cfg(feature = "axum")]
-    pub(super) fn answering(self, request: &HeaderMap) -> Self {
-        self.with_grpc(is_grpc(request))
+    pub(super) fn never_on_grpc(place: &str) -> Self {
+        Self::misconfigured(format!(
+            "the lock's id is in the {place}, where that of a gRPC call cannot be read: take it \
+             from the metadata with `key::header`, or call `locker.lock(..).run(..)` in the method"
+        ))
     }
 
-    pub(super) fn with_grpc(self, grpc: bool) -> Self {
-        Self { grpc, ..self }
+    /// Fits the refusal to its request. A wiring mistake is logged, with its route.
+    pub(super) fn answering(mut self, request: &Parts) -> Self {
+        if self.cause == Cause::Misconfigured {
+            let detail = format!("{} (route: {} {})", self.detail, request.method, route(request));
+            self.detail = Self::misconfigured(detail).detail;
+            self.log_mistake();
+        }
+        self.in_protocol(Protocol::of(&request.headers))
     }
-}
 
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
+    pub(super) fn in_protocol(self, protocol: Protocol) -> Self {
+        Self { protocol, ..self }
+    }
+
+    /// The locker's error, unless the detail quotes it.
+    fn unsaid_error(&self) -> Option<&Error> {
+        self.error().filter(|_| !matches!(self.cause, Cause::KeyInvalid | Cause::Misconfigured))
+    }
+
+    fn log_mistake(&self) {
+        if self.cause == Cause::Misconfigured {
+            tracing::error!(fix = ?self.detail, "a lock is wired wrongly");
+        }
+    }
+
+    pub(super) fn of(error: Error) -> Self {
         let refusal = match &error {
             Error::Busy => Self::new(Cause::Busy, "another request holds the resource"),
             Error::Overloaded => Self::new(Cause::Overloaded, "too many requests are waiting"),
@@ -211,6 +249,36 @@ impl From<Error> for Refusal {
     }
 }
 
+/// The route's pattern where a router has matched one, and otherwise the path.
+fn route(request: &Parts) -> &str {
+    #[cfg(feature = "axum")]
+    if let Some(matched) = request.extensions.get::<axum::extract::MatchedPath>() {
+        return matched.as_str();
+    }
+    request.uri.path()
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let refusal = Self::of(error);
+        refusal.log_mistake();
+        refusal
+    }
+}
+
+/// The status that the layer would give, without the store's own words, which become its source.
+#[cfg(feature = "tonic")]
+impl From<Error> for tonic::Status {
+    fn from(error: Error) -> Self {
+        let refusal = Refusal::from(error);
+        let mut status = Self::new(i32::from(refusal.cause.row().2).into(), refusal.to_string());
+        if let Some(cause) = refusal.unsaid_error() {
+            status.set_source(std::sync::Arc::new(cause.clone()));
+        }
+        status
+    }
+}
+
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.cause.code(), self.detail)
@@ -219,14 +287,6 @@ impl fmt::Display for Refusal {
 
 impl std::error::Error for Refusal {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.error().map(|error| error as _)
+        self.unsaid_error().map(|error| error as _)
     }
-}
-
-pub(super) fn is_grpc(request: &HeaderMap) -> bool {
-    const GRPC: &[u8] = b"application/grpc";
-    let content_type = request.get(header::CONTENT_TYPE).map(HeaderValue::as_bytes);
-    content_type.and_then(|text| text.split_at_checked(GRPC.len())).is_some_and(|(start, rest)| {
-        start.eq_ignore_ascii_case(GRPC) && matches!(rest, [] | [b'+' | b';' | b' ', ..])
-    })
 }

@@ -19,7 +19,7 @@ use super::{
     table::{Admissions, Table},
     telemetry::Outcome,
 };
-use crate::store::Mode;
+use crate::{locker::run::scope, store::Mode};
 
 /// Keys, each with its name in the store.
 pub(super) type Wanted = SmallVec<[(SmolStr, Key); 1]>;
@@ -97,6 +97,10 @@ impl Acquire {
         self
     }
 
+    pub(super) fn terms(&self) -> &Options {
+        &self.options
+    }
+
     /// Checks the request, and re-enters the keys that its owner holds.
     fn prepare(&mut self) -> Result<Seats, Error> {
         self.locker.validate(&self.options)?;
@@ -109,6 +113,7 @@ impl Acquire {
                 return Err(Error::InvalidKey(format!("a set has 1 to {limit} keys, not {count}")));
             }
         }
+        scope::check_not_held(&self.locker, &self.wanted, self.options.mode, self.owner.as_ref())?;
         match &self.owner {
             Some(owner) => owner.reenter(&self.locker, &mut self.wanted, self.options.mode),
             None => Ok(Seats::new()),

@@ -22,6 +22,9 @@ pub enum Error {
     /// The owner already holds the key, in a mode that cannot be changed to the one asked for.
     #[error("the key is already held by this owner in another mode; release it first")]
     Upgrade,
+    /// The request was made inside a handler, or other work, that holds this key.
+    #[error("`{0}` is held by the code that asks for it: re-enter it with `hold.lock`")]
+    HeldByCaller(String),
     /// The key is held as a semaphore of another size.
     #[error("asked for one of {asked} permits, but the holders say that there are {held}")]
     PermitsMismatch {

@@ -226,6 +226,15 @@ impl Hold {
         !was_over
     }
 
+    pub(super) fn has_owner_of(&self, other: &Hold) -> bool {
+        Arc::ptr_eq(&self.root().0, &other.root().0)
+    }
+
+    /// How this hold has the key that the store calls `name`, if it has it.
+    pub(super) fn mode_of(&self, name: &str) -> Option<Mode> {
+        self.0.seat(name).map(|seat| seat.mode())
+    }
+
     pub(super) fn locker(&self) -> &Locker {
         &self.0.locker
     }

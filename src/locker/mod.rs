@@ -13,6 +13,7 @@ mod key;
 #[cfg(feature = "metrics")]
 mod meters;
 mod options;
+pub(crate) mod run;
 mod seat;
 mod settings;
 #[cfg(feature = "serde")]

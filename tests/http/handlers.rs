@@ -15,7 +15,7 @@ use std::{
 use axum::{body::Body, extract::Request, response::Response};
 use futures_util::{FutureExt, future::join_all, poll};
 use tokio::time::{Instant, advance, sleep};
-use tower::{BoxError, Layer, Service, ServiceBuilder, ServiceExt, service_fn};
+use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn};
 use tower_lock::{Hold, Lease, LockLayer, LockService, ResponseFuture, Wait};
 
 use crate::rig::*;
@@ -26,7 +26,7 @@ fn the_public_types_cross_threads() {
     fn sent<T: Send + Unpin>() {}
     shared::<LockLayer>();
     shared::<LockService<axum::Router>>();
-    sent::<ResponseFuture<BoxError>>();
+    sent::<ResponseFuture<axum::Router, Body>>();
     sent::<tower_lock::Body>();
 }
 
@@ -118,12 +118,21 @@ async fn a_dropped_request_leaves_its_handler_to_finish_under_the_lock() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_handler_of_a_dropped_request_is_cancelled_after_one_lease() {
+async fn a_retry_after_a_hang_up_waits_for_the_end_of_a_long_handler() {
     let (rig, probe) = (Rig::new(), Probe::default());
     start(&probe.app(rig.layer(), LEASE * 9), post("/7")).await.abort();
-    sleep(LEASE - MOMENT * 2).await;
+    let retry = probe.app(rig.other().layer().wait(LEASE * 10), MOMENT);
+    assert_eq!(ask(&retry, post("/7")).await, "done");
+    assert_eq!((probe.finished(), probe.most_inside(), rig.held().await), (2, 1, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_handler_of_a_dropped_request_ends_at_max_hold() {
+    let (rig, probe) = (Rig::new(), Probe::default());
+    start(&probe.app(rig.layer(), secs(999)), post("/7")).await.abort();
+    sleep(secs(299)).await;
     assert_eq!((rig.held().await, probe.inside()), (1, 1));
-    sleep(MOMENT).await;
+    sleep(secs(1)).await;
     assert_eq!((rig.held().await, probe.inside(), probe.finished()), (0, 0, 0));
 }
 
@@ -142,7 +151,7 @@ async fn a_handler_is_dropped_before_its_key_is_released() {
         let (seen, store) = (held_at_drop.clone(), rig.store.clone());
         let app = app(layer(rig.layer()), async move || {
             let _cleanup = OnDrop(|| seen.store(store.keys_in_use(), SeqCst));
-            pending::<()>().await;
+            sleep(LEASE).await;
         });
         start(&app, post("/7")).await.abort();
         sleep(LEASE).await;
@@ -373,4 +382,27 @@ async fn the_handler_runs_in_the_span_of_its_hold() {
         (current.is_some() && current == hold.span().id()).to_string()
     });
     assert_eq!(ask(&app, post("/7")).await, "true");
+}
+
+#[tokio::test(start_paused = true)]
+async fn confirm_release_answers_after_the_release() {
+    let rig = Rig::with_slow_releases();
+    assert_eq!(ask(&app(rig.layer().confirm_release(), show_keys), post("/7")).await, "order:7");
+    assert_eq!(rig.store.keys_in_use(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn mounted_on_the_method_router_the_layer_never_delays_a_405() {
+    let (rig, began) = (Rig::new(), Instant::now());
+    let _holder = rig.locker.lock(("order", 7)).await.unwrap();
+    let pay = axum::routing::post(show_keys).route_layer(rig.layer());
+    let answer = send(&axum::Router::new().route("/{id}", pay), request("GET", "/7")).await;
+    assert_eq!((answer.status.as_u16(), began.elapsed()), (405, Duration::ZERO));
+}
+
+#[tokio::test]
+async fn the_service_gives_access_to_its_inner_one() {
+    let mut service = Rig::new().layer().layer(1);
+    *service.get_mut() += *service.get_ref();
+    assert_eq!(service.into_inner(), 2);
 }

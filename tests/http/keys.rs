@@ -97,7 +97,7 @@ async fn a_query_names_its_id_once() {
         ["/x?%69d=%37", "k:7"],
         ["/x", MISSING],
         ["/x?ID=7", MISSING],
-        ["/x?id=", INVALID],
+        ["/x?id=", MISSING],
         ["/x?id=7&id=7", REPEATED],
         ["/x?id=7&%69d=8", REPEATED],
     ];
@@ -318,5 +318,55 @@ async fn settings_that_cannot_work_panic_at_construction() {
     ];
     for (row, build) in bad.into_iter().enumerate() {
         assert!(std::panic::catch_unwind(build).is_err(), "row {row}");
+    }
+}
+
+#[tokio::test]
+async fn a_document_that_serde_json_would_unwrap_is_refused() {
+    let wrapped = r#"{"$serde_json::private::RawValue": "{\"id\": 7}"}"#;
+    assert_eq!(found(key::json::<u64>("id").optional(), json(wrapped)).await, INVALID);
+    let nested = json(format!(r#"{{"order": {}}}"#, wrapped.replace('$', "\\u0024")));
+    assert_eq!(found(key::json::<u64>("order.id").optional(), nested).await, INVALID);
+}
+
+#[tokio::test]
+async fn a_blank_optional_id_is_absent() {
+    let form = |body| post_body("application/x-www-form-urlencoded", body);
+    for id in [key::form::<String>("id"), key::form::<u64>("id")] {
+        let rows = [["id=", "unlocked"], ["id&a=1", "unlocked"], ["id=&id=7", REPEATED]];
+        assert_finds(id.optional(), form, &rows).await;
+    }
+    for id in [key::json::<String>("id"), key::json::<u64>("id"), key::json::<Uuid>("id")] {
+        let rows = [[r#"{"id": ""}"#, "unlocked"], [r#"{"id": "", "id": 7}"#, REPEATED]];
+        assert_finds(id.optional(), json, &rows).await;
+    }
+    assert_eq!(found(key::query::<Uuid>("id").optional(), post("/x?id=")).await, "unlocked");
+    let rows = [[r#"["", 7]"#, INVALID]];
+    assert_finds(key::json_each::<u64>("[]").optional(), json, &rows).await;
+}
+
+#[tokio::test]
+async fn an_extractor_that_cannot_work_on_grpc_is_a_wiring_mistake() {
+    let in_body = key::from_body_fn(|_, _| Ok(Ids::one(7)));
+    for id in [key::json::<u64>("id"), key::form::<u64>("id"), key::query::<u64>("id"), in_body] {
+        let mut call = post_body("application/grpc", "message");
+        *call.version_mut() = http::Version::HTTP_2;
+        let answer = send(&app(layer(id.optional()), show_keys), call).await;
+        assert_eq!(answer.headers["grpc-status"], "13");
+    }
+    assert_eq!(crate::log::count("`key::header`"), 4);
+}
+
+#[tokio::test]
+async fn a_wiring_mistake_names_its_route() {
+    let routes = Router::new()
+        .route("/a/{order}", routing::post(show_keys).route_layer(layer(key::path::<u64>("id"))))
+        .route("/b/{order}", routing::post(async |_: Hold| "ran"));
+    let app = Router::new().nest("/shop", routes);
+    for name in ["a", "b"] {
+        let route = format!("POST /shop/{name}/{{order}}");
+        let answer = send(&app, post(&format!("/shop/{name}/7"))).await;
+        assert!(answer.problem("detail").contains(&route), "{}", answer.body);
+        assert_eq!(crate::log::count(&route), 1);
     }
 }

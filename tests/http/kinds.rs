@@ -21,7 +21,6 @@ async fn locked_methods(layer: impl Fn(LockLayer) -> LockLayer) -> Vec<&'static 
     let rig = Rig::new();
     let app = app(layer(rig.layer().wait(Wait::NEVER)), show_keys);
     let _holder = rig.locker.lock(("order", 7)).await.unwrap();
-    assert_eq!(ask(&app, preflight()).await, "unlocked");
     let mut locked = vec![];
     for method in ["GET", "HEAD", "OPTIONS", "POST", "DELETE", "PURGE"] {
         if send(&app, request(method, "/7")).await.status == 409 {
@@ -32,7 +31,7 @@ async fn locked_methods(layer: impl Fn(LockLayer) -> LockLayer) -> Vec<&'static 
 }
 
 #[tokio::test(start_paused = true)]
-async fn every_method_locks_but_a_preflight_unless_filtered() {
+async fn every_method_locks_unless_filtered() {
     let all = ["GET", "HEAD", "OPTIONS", "POST", "DELETE", "PURGE"];
     assert_eq!(locked_methods(|layer| layer).await, all);
     assert_eq!(locked_methods(LockLayer::only_writes).await, all[3..]);
@@ -134,14 +133,14 @@ async fn losing_the_outer_lock_stops_a_handler_under_the_inner_one() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_dropped_request_keeps_nested_locks_for_one_lease_in_all() {
+async fn a_dropped_request_keeps_nested_locks_until_its_handler_ends() {
     let (rig, probe) = (Rig::new(), Probe::default());
     let buyer = LockLayer::new(&rig.locker, "buyer", key::fixed("ada"));
     start(&probe.app(rig.layer(), LEASE * 9).route_layer(buyer), post("/7")).await.abort();
-    sleep(LEASE - secs(1)).await;
+    sleep(LEASE * 9 - secs(1)).await;
     assert_eq!((rig.held().await, probe.inside()), (2, 1));
     sleep(secs(1)).await;
-    assert_eq!((rig.held().await, probe.inside()), (0, 0));
+    assert_eq!((rig.held().await, probe.finished()), (0, 1));
 }
 
 #[tokio::test(start_paused = true)]
@@ -173,4 +172,47 @@ async fn an_outer_layer_that_cancels_takes_the_inner_handler_with_it() {
     let buyer = LockLayer::new(&rig.locker, "buyer", key::fixed("ada")).cancel_on_drop();
     start(&probe.app(rig.layer(), secs(3)).route_layer(buyer), post("/7")).await.abort();
     assert_eq!((rig.held().await, probe.inside()), (0, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_looks_like_a_preflight_is_locked() {
+    assert_eq!(ask(&app(Rig::new().layer(), show_keys), preflight()).await, "order:7");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_asks_the_locker_for_its_own_key_is_told_at_once() {
+    let (rig, began) = (Rig::new(), Instant::now());
+    let buyer = LockLayer::new(&rig.locker, "buyer", key::fixed("ada"));
+    for key in ["order:7", "buyer:ada"] {
+        let locker = rig.locker.clone();
+        let app = app(rig.layer(), async move || {
+            tokio::task::yield_now().await;
+            locker.lock_all(["free", key]).await.unwrap_err().to_string()
+        });
+        let error = ask(&app.route_layer(buyer.clone()), post("/7")).await;
+        assert!(error.contains("`hold.lock`") && error.contains(key), "{error}");
+    }
+    assert_eq!((began.elapsed().as_millis(), rig.held().await), (0, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_that_the_handler_spawned_waits_for_the_handlers_key() {
+    let rig = Rig::new();
+    let (locker, (spawned, mut tasks)) = (rig.locker.clone(), tokio::sync::mpsc::channel(1));
+    let app = app(rig.layer(), async move || {
+        spawned.try_send(tokio::spawn(locker.lock(("order", 7)).into_future())).unwrap();
+        sleep(secs(1)).await;
+    });
+    ask(&app, post("/7")).await;
+    assert!(tasks.recv().await.unwrap().await.unwrap().is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_may_ask_the_locker_for_a_key_that_it_shares() {
+    let rig = Rig::new();
+    let locker = rig.locker.clone();
+    let app = app(rig.layer().shared(), async move || {
+        locker.lock(("order", 7)).shared().await.is_ok().to_string()
+    });
+    assert_eq!(ask(&app, post("/7")).await, "true");
 }

@@ -107,3 +107,51 @@ async fn one_hook_writes_every_refusal() {
         assert_eq!((answer.status.as_u16(), answer.body.as_str()), (418, code));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_grpc_web_request_gets_a_grpc_status_in_its_own_content_type() {
+    let rig = Rig::new();
+    rig.store.set_busy(true);
+    let rows = [
+        ("application/grpc-web+proto", "application/grpc-web"),
+        ("Application/GRPC-Web-Text", "application/grpc-web-text"),
+    ];
+    for (sent, answered) in rows {
+        let answer = send(&app(rig.layer(), show_keys), post_body(sent, "message")).await;
+        assert_eq!(answer.status, 200);
+        assert_eq!(answer.headers["content-type"], answered);
+        assert_eq!(answer.headers["grpc-status"], "10");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_layer_writes_the_refusals_of_a_whole_application() {
+    use axum::routing::post as on_post;
+
+    let rig = Rig::new();
+    rig.store.set_busy(true);
+    let own_format = rig.layer().on_refusal(|refusal| refusal.to_response());
+    let app = axum::Router::new()
+        .route("/1", on_post(show_keys).route_layer(rig.layer()))
+        .route("/2", on_post(async |_: tower_lock::Hold| "ran"))
+        .route("/3", on_post(async || Refusal::from(tower_lock::Error::Lost)))
+        .route("/4", on_post(async || (StatusCode::CONFLICT, "the handler's")))
+        .route("/7", on_post(show_keys).route_layer(rig.layer()))
+        .route("/8", on_post(show_keys).route_layer(own_format))
+        .layer(tower_lock::RefusalLayer::new(|refusal| {
+            (refusal.status(), refusal.cause().code()).into_response()
+        }));
+
+    let busy = send(&app, post("/1")).await;
+    assert_eq!((busy.status.as_u16(), busy.body.as_str()), (409, "lock_busy"));
+    assert_eq!(busy.headers["retry-after"], "1");
+    assert_eq!(busy.headers["content-length"], "9");
+    assert_eq!(busy.headers["content-type"], "text/plain; charset=utf-8");
+    for (uri, body) in [("/2", "lock_misconfigured"), ("/3", "lock_lost"), ("/4", "the handler's")]
+    {
+        assert_eq!(send(&app, post(uri)).await.body, body);
+    }
+    assert_eq!(ask(&app, post("/8")).await, "409 lock_busy");
+    let grpc = send(&app, post_body("application/grpc", "")).await;
+    assert_eq!((grpc.status.as_u16(), grpc.body.as_str()), (200, ""));
+}

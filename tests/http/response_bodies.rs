@@ -78,7 +78,7 @@ async fn an_endless_ready_body_is_a_stream_and_releases_when_dropped() {
     let body = through(rig.layer(), endless).await;
     assert_eq!(rig.held().await, 1);
     drop(body);
-    assert_eq!(rig.store.keys_in_use(), 0);
+    assert_eq!(rig.held().await, 0);
 }
 
 #[tokio::test(start_paused = true)]
@@ -94,16 +94,72 @@ async fn a_body_that_fails_releases_and_passes_its_error_on() {
 #[tokio::test(start_paused = true)]
 async fn a_reader_that_stalls_for_a_lease_loses_the_lock_and_the_body() {
     let rig = Rig::new();
-    let (producer, body) = channel_body();
-    let mut body = through(rig.layer(), body).await;
+    let endless = Body::from_stream(stream::repeat([0; 999].as_slice()).map(Ok::<_, Infallible>));
+    let mut body = through(rig.layer(), endless).await;
     sleep(secs(3)).await;
-    producer.send(Ok("a".into())).unwrap();
     next_chunk(&mut body).await;
     sleep(LEASE - MOMENT * 2).await;
     assert_eq!(rig.held().await, 1);
     sleep(MOMENT).await;
-    assert_eq!((rig.held().await, producer.is_closed()), (0, true));
+    assert_eq!(rig.held().await, 0);
     assert!(body.frame().await.unwrap().is_err());
+}
+
+/// A body that reports two steps of work, each of which takes two leases.
+fn two_steps(probe: &Probe) -> Body {
+    let steps = stream::iter([probe.clone(), probe.clone()]);
+    Body::from_stream(steps.then(|probe| probe.work(sleep(LEASE * 2))).map(Ok::<_, Infallible>))
+}
+
+/// An app that answers with [`two_steps`] after a second, under the keys of two layers.
+fn two_steps_under_two_layers(
+    rig: &Rig,
+    probe: &Probe,
+    outer: fn(LockLayer) -> LockLayer,
+) -> Router {
+    let buyer = LockLayer::new(&rig.locker, "buyer", tower_lock::key::fixed("ada"));
+    let probe = probe.clone();
+    let app = app(rig.layer(), async move || {
+        sleep(secs(1)).await;
+        two_steps(&probe)
+    });
+    app.route_layer(outer(buyer))
+}
+
+#[tokio::test(start_paused = true)]
+async fn work_in_a_body_finishes_under_its_locks_whenever_the_client_leaves() {
+    for leaves in ["before the head", "after the head", "by not reading"] {
+        let (rig, probe) = (Rig::new(), Probe::default());
+        let app = two_steps_under_two_layers(&rig, &probe, |layer| layer);
+        let mut unread = None;
+        match leaves {
+            "before the head" => start(&app, post("/7")).await.abort(),
+            "after the head" => drop(head_of(&app, post("/7")).await),
+            _ => unread = Some(head_of(&app, post("/7")).await),
+        }
+        sleep(LEASE * 4 - secs(1)).await;
+        assert_eq!((rig.held().await, probe.finished(), probe.inside()), (2, 1, 1), "{leaves}");
+        sleep(secs(3)).await;
+        assert_eq!((rig.held().await, probe.finished()), (0, 2), "{leaves}");
+        drop(unread);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn cancel_on_drop_ends_the_work_in_a_body_at_once() {
+    let (rig, probe) = (Rig::new(), Probe::default());
+    let app = two_steps_under_two_layers(&rig, &probe, LockLayer::cancel_on_drop);
+    drop(head_of(&app, post("/7")).await);
+    assert_eq!((rig.store.keys_in_use(), probe.started(), probe.inside()), (0, 1, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_loss_of_an_outer_lock_ends_the_work_in_a_body_that_nobody_reads() {
+    let (rig, probe) = (Rig::new(), Probe::default());
+    let fixed = |layer: LockLayer| layer.lease(tower_lock::Lease::fixed(secs(3)));
+    drop(head_of(&two_steps_under_two_layers(&rig, &probe, fixed), post("/7")).await);
+    sleep(secs(3)).await;
+    assert_eq!((rig.held().await, probe.inside(), probe.finished()), (0, 0, 0));
 }
 
 #[tokio::test(start_paused = true)]
@@ -163,13 +219,15 @@ async fn release_at_head_streams_unlocked() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_layer_that_does_not_wait_confirms_its_release_before_the_body_ends() {
+async fn a_release_that_is_confirmed_comes_before_the_end_of_the_body() {
     let rig = Rig::with_slow_releases();
-    let (producer, body) = channel_body();
-    let mut body = through(rig.layer().wait(Wait::NEVER), body).await;
-    drop(producer);
-    assert!(body.frame().await.is_none());
-    assert_eq!(rig.store.keys_in_use(), 0);
+    for layer in [rig.layer().wait(Wait::NEVER), rig.layer().confirm_release()] {
+        let (producer, body) = channel_body();
+        let mut body = through(layer, body).await;
+        drop(producer);
+        assert!(body.frame().await.is_none());
+        assert_eq!(rig.store.keys_in_use(), 0);
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,13 +1,6 @@
-//! A locker on a store that can fail, requests to send, and ways to watch a handler.
+//! A locker on a store that can fail, and requests to send.
 
-use std::{
-    io,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::SeqCst},
-    },
-    time::Duration,
-};
+use std::{io, time::Duration};
 
 use axum::{
     Router,
@@ -19,16 +12,14 @@ use axum::{
 use http::{HeaderMap, StatusCode};
 use tokio::{sync::mpsc, task::JoinHandle, time::sleep};
 use tower::ServiceExt;
-use tower_lock::{
-    Hold, LockLayer, Locker, Settings, key,
-    store::{Action, Inspection, Listener, MemoryStore, Op, Reply, Store, StoreError, async_trait},
-};
+use tower_lock::{Hold, LockLayer, Locker, Settings, key, store::MemoryStore};
+
+pub use crate::{probe::*, slow_releases::*};
 
 pub const LEASE: Duration = secs(10);
 pub const WAIT: Duration = secs(5);
 /// Long enough for every task to have run, and nothing next to a lease.
 pub const MOMENT: Duration = Duration::from_millis(10);
-pub const SLOW_RELEASE: Duration = Duration::from_millis(500);
 
 pub const fn secs(secs: u64) -> Duration {
     Duration::from_secs(secs)
@@ -72,34 +63,6 @@ impl Rig {
     pub async fn held(&self) -> usize {
         sleep(MOMENT).await;
         self.store.keys_in_use()
-    }
-}
-
-struct SlowReleases(MemoryStore);
-
-#[async_trait]
-impl Store for SlowReleases {
-    async fn check(&self) -> Result<(), StoreError> {
-        self.0.check().await
-    }
-
-    async fn apply(&self, batch: &[Op]) -> Result<Vec<Result<Reply, StoreError>>, StoreError> {
-        if batch.iter().any(|op| op.action == Action::Withdraw) {
-            sleep(SLOW_RELEASE).await;
-        }
-        self.0.apply(batch).await
-    }
-
-    async fn listen(&self, listener: Listener) {
-        self.0.listen(listener).await;
-    }
-
-    async fn inspect(&self, name: &str) -> Result<Inspection, StoreError> {
-        self.0.inspect(name).await
-    }
-
-    async fn force_release(&self, name: &str) -> Result<usize, StoreError> {
-        self.0.force_release(name).await
     }
 }
 
@@ -188,62 +151,12 @@ pub async fn start(app: &Router, request: Request) -> JoinHandle<String> {
     task
 }
 
-/// Counts what became of the handlers that [`Probe::work`] ran.
-#[derive(Clone, Default)]
-pub struct Probe(Arc<Counts>);
-
-#[derive(Default)]
-struct Counts {
-    started: AtomicUsize,
-    finished: AtomicUsize,
-    inside: AtomicUsize,
-    most_inside: AtomicUsize,
-}
-
 impl Probe {
     /// An app whose handler takes `time`.
     pub fn app(&self, layer: LockLayer, time: Duration) -> Router {
         let probe = self.clone();
         app(layer, move || probe.work(sleep(time)))
     }
-
-    pub async fn work(self, work: impl Future) -> &'static str {
-        self.0.started.fetch_add(1, SeqCst);
-        self.0.most_inside.fetch_max(self.0.inside.fetch_add(1, SeqCst) + 1, SeqCst);
-        let _leave = OnDrop(|| _ = self.0.inside.fetch_sub(1, SeqCst));
-        work.await;
-        self.0.finished.fetch_add(1, SeqCst);
-        "done"
-    }
-
-    pub fn started(&self) -> usize {
-        self.0.started.load(SeqCst)
-    }
-
-    pub fn finished(&self) -> usize {
-        self.0.finished.load(SeqCst)
-    }
-
-    pub fn inside(&self) -> usize {
-        self.0.inside.load(SeqCst)
-    }
-
-    pub fn most_inside(&self) -> usize {
-        self.0.most_inside.load(SeqCst)
-    }
-}
-
-pub struct OnDrop<F: FnMut()>(pub F);
-
-impl<F: FnMut()> Drop for OnDrop<F> {
-    fn drop(&mut self) {
-        (self.0)();
-    }
-}
-
-/// Moves the paused clock while no other task runs, as a blocked thread would.
-pub fn block_for(time: Duration) {
-    futures_util::FutureExt::now_or_never(tokio::time::advance(time));
 }
 
 /// Waits on the real clock for something that another thread or process does.

@@ -91,7 +91,8 @@ async fn plain_hyper_reads_an_id_from_the_body_after_one_map_request() {
 #[tokio::test]
 async fn tonic_serves_unary_and_streaming_calls_and_understands_refusals() {
     let rig = Rig::new();
-    let lock = LockLayer::new(&rig.locker, "order", key::header::<u64>("order")).wait(Wait::NEVER);
+    let lock = LockLayer::new(&rig.locker, "order", key::header::<u64>("order"));
+    let lock = lock.wait(Wait::NEVER).cancel_on_drop();
     let (_reporter, health) = tonic_health::server::health_reporter();
     let (listener, address) = listen().await;
     let server = Server::builder().layer(lock).add_service(health);

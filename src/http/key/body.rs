@@ -7,11 +7,14 @@ use mime::Mime;
 use serde::de::DeserializeOwned;
 
 use super::{Extractor, Ids, json::Path, text::Place};
-use crate::{Cause, Refusal, http::read_ahead::Content};
+use crate::{
+    Cause, Refusal,
+    http::{protocol::Protocol, read_ahead::Content},
+};
 
 /// The field at `path` in a JSON body: `"order"`, or `"order.id"` for a nested one.
 ///
-/// The content type must be JSON, as for axum's `Json`. A `null` counts as missing.
+/// The content type must be JSON, as for axum's `Json`. A `null` or `""` counts as missing.
 ///
 /// # Panics
 ///
@@ -84,11 +87,14 @@ where
 /// A body of another type is refused rather than called keyless: the handler might still read it.
 fn body_of_type<'a>(
     head: &Parts,
-    content: &'a Content,
+    content: Content<'a>,
     place: &Place,
     usual: &str,
     accepts: impl Fn(&Mime) -> bool,
 ) -> Result<&'a [u8], Refusal> {
+    if Protocol::of(&head.headers).is_grpc() {
+        return Err(Refusal::never_on_grpc("body"));
+    }
     let body = content.bytes(&head.headers)?;
     if body.is_empty() {
         return Err(place.missing());

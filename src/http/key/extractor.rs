@@ -1,45 +1,65 @@
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
 
 use futures_util::future::BoxFuture;
 use http::request::Parts;
+use smallvec::SmallVec;
 
 use super::Ids;
-use crate::{Cause, Refusal, http::read_ahead::Content};
+use crate::{
+    Cause, Refusal,
+    http::read_ahead::{Content, Intake, ReadAhead},
+};
 
 pub(super) type Found = Result<Ids, Refusal>;
-type Read = dyn Fn(&mut Parts, &Content) -> Found + Send + Sync;
+type ReadHead = dyn Fn(&mut Parts) -> Found + Send + Sync;
+type ReadBody = dyn Fn(&Parts, Content<'_>) -> Found + Send + Sync;
 type LookUp = dyn Fn(Parts) -> BoxFuture<'static, Found> + Send + Sync;
 
 /// Finds the id to lock in a request. Made by the functions of [this module](super).
 #[derive(Clone)]
 #[must_use]
 pub struct Extractor {
-    source: Source,
-    optional: bool,
-    reads_body: bool,
+    /// In postfix order, so that an extraction can pause at any step without a box for the rest.
+    steps: Vec<Step>,
+}
+
+#[derive(Clone)]
+enum Step {
+    Find {
+        source: Source,
+        optional: bool,
+    },
+    /// Makes one result of the last two.
+    Join(fn(Ids, Ids) -> Found),
 }
 
 #[derive(Clone)]
 enum Source {
-    Read(Arc<Read>),
+    Head(Arc<ReadHead>),
+    Body(Arc<ReadBody>),
     LookUp(Arc<LookUp>),
-    Pair(Box<Pair>),
 }
 
-#[derive(Clone)]
-struct Pair {
-    first: Extractor,
-    second: Extractor,
-    join: fn(Ids, Ids) -> Found,
+/// How far an extractor has come with one request.
+#[derive(Default)]
+pub(in crate::http) struct Progress {
+    steps_done: usize,
+    results: SmallVec<[Ids; 1]>,
+    look_up: Option<BoxFuture<'static, Found>>,
 }
 
 impl Extractor {
-    /// One id made of both, such as a tenant and its order: `acme:7`.
+    /// One id made of both, such as a tenant and its order: `acme:7`. Elsewhere that key is written
+    /// `("order", "acme", 7)`.
     ///
     /// A `:` or `%` within a part is percent-encoded, so parts cannot run together. Beside a list,
     /// the other part is combined with each of its ids. If either part skips, so does the whole.
     pub fn and(self, second: Self) -> Self {
-        self.pair(second, Ids::and)
+        self.join(second, Ids::and)
     }
 
     /// The ids of both, locked together or not at all, such as the two accounts of a transfer.
@@ -52,71 +72,94 @@ impl Extractor {
     /// let accounts = key::json::<u64>("from").also(key::json::<u64>("to"));
     /// ```
     pub fn also(self, second: Self) -> Self {
-        self.pair(second, Ids::also)
+        self.join(second, Ids::also)
     }
 
-    /// Skips an id that the request does not have. One that is repeated or unparsable is still
-    /// refused. Default: a missing id is a 400.
+    /// Skips an id that the request does not have, or leaves empty. One that is repeated or
+    /// unparsable is still refused. Default: a missing id is a 400.
     ///
     /// A request with no id left runs unlocked, so its handler takes an `Option<Hold>`.
-    pub fn optional(self) -> Self {
-        match self.source {
-            Source::Pair(pair) => pair.first.optional().pair(pair.second.optional(), pair.join),
-            _ => Self { optional: true, ..self },
+    pub fn optional(mut self) -> Self {
+        for step in &mut self.steps {
+            if let Step::Find { optional, .. } = step {
+                *optional = true;
+            }
         }
+        self
     }
 
     pub(super) fn of_head(read: impl Fn(&mut Parts) -> Found + Send + Sync + 'static) -> Self {
-        Self::new(Source::Read(Arc::new(move |head, _| read(head))), false)
+        Self::new(Source::Head(Arc::new(read)))
     }
 
     pub(super) fn of_body(
-        read: impl Fn(&Parts, &Content) -> Found + Send + Sync + 'static,
+        read: impl Fn(&Parts, Content<'_>) -> Found + Send + Sync + 'static,
     ) -> Self {
-        Self::new(Source::Read(Arc::new(move |head, content| read(head, content))), true)
+        Self::new(Source::Body(Arc::new(read)))
     }
 
     pub(super) fn of_look_up(look_up: Arc<LookUp>) -> Self {
-        Self::new(Source::LookUp(look_up), false)
+        Self::new(Source::LookUp(look_up))
     }
 
-    fn pair(self, second: Self, join: fn(Ids, Ids) -> Found) -> Self {
-        let reads_body = self.reads_body || second.reads_body;
-        Self::new(Source::Pair(Box::new(Pair { first: self, second, join })), reads_body)
+    fn new(source: Source) -> Self {
+        Self { steps: vec![Step::Find { source, optional: false }] }
     }
 
-    fn new(source: Source, reads_body: bool) -> Self {
-        Self { source, optional: false, reads_body }
+    fn join(mut self, second: Self, join: fn(Ids, Ids) -> Found) -> Self {
+        self.steps.extend(second.steps);
+        self.steps.push(Step::Join(join));
+        self
     }
 
-    pub(in crate::http) fn reads_body(&self) -> bool {
-        self.reads_body
-    }
-
-    pub(in crate::http) async fn extract(&self, head: &mut Parts, content: &Content) -> Found {
-        let found = match &self.source {
-            Source::Read(read) => read(head, content),
-            Source::LookUp(look_up) => {
-                let looking_up = look_up(head.clone());
-                looking_up.await
+    /// Leaves `progress` ready for another extractor if it succeeds.
+    pub(in crate::http) fn poll_ids<B: http_body::Body + 'static>(
+        &self,
+        progress: &mut Progress,
+        head: &mut Parts,
+        body: &mut Intake<B>,
+        limits: &ReadAhead,
+        cx: &mut Context<'_>,
+    ) -> Poll<Found> {
+        loop {
+            let ids = match &self.steps[progress.steps_done] {
+                Step::Find { source, optional } => {
+                    let found = match source {
+                        Source::Head(read) => read(head),
+                        Source::Body(read) => read(head, ready!(body.poll_content(limits, cx))?),
+                        Source::LookUp(start) => ready!(progress.poll_look_up(&**start, head, cx)),
+                    };
+                    if *optional && is_absent(&found) { Ids::skip() } else { found? }
+                }
+                Step::Join(join) => {
+                    let mut last = || progress.results.pop().expect("a join follows its two parts");
+                    let second = last();
+                    join(last(), second)?
+                }
+            };
+            if progress.steps_done + 1 == self.steps.len() {
+                progress.steps_done = 0;
+                return Poll::Ready(Ok(ids));
             }
-            Source::Pair(pair) => pair.extract(head, content).await,
-        };
-        match found {
-            Err(refusal) if self.optional && refusal.cause() == Cause::KeyMissing => {
-                Ok(Ids::skip())
-            }
-            found => found,
+            progress.results.push(ids);
+            progress.steps_done += 1;
         }
     }
 }
 
-impl Pair {
-    fn extract<'a>(&'a self, head: &'a mut Parts, content: &'a Content) -> BoxFuture<'a, Found> {
-        Box::pin(async move {
-            let first = self.first.extract(head, content).await?;
-            (self.join)(first, self.second.extract(head, content).await?)
-        })
+impl Progress {
+    fn poll_look_up(&mut self, start: &LookUp, head: &Parts, cx: &mut Context<'_>) -> Poll<Found> {
+        let look_up = self.look_up.get_or_insert_with(|| start(head.clone()));
+        let found = ready!(look_up.as_mut().poll(cx));
+        self.look_up = None;
+        Poll::Ready(found)
+    }
+}
+
+fn is_absent(found: &Found) -> bool {
+    match found {
+        Ok(ids) => ids.iter().eq([""]),
+        Err(refusal) => refusal.cause() == Cause::KeyMissing,
     }
 }
 

@@ -7,7 +7,7 @@ use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 
 use super::{Extractor, Ids, text::Place};
-use crate::{Key, Refusal};
+use crate::{Key, Refusal, http::protocol::Protocol};
 
 /// The path parameter called `name` in axum's route, as in `/orders/{id}`.
 ///
@@ -59,8 +59,9 @@ pub fn path_segment<T: DeserializeOwned + Display>(index: usize) -> Extractor {
 /// The query parameter called `name`.
 pub fn query<T: DeserializeOwned + Display>(name: &'static str) -> Extractor {
     let place = Place::new("query parameter", name);
-    Extractor::of_head(move |head| {
-        place.parse_field::<T>(head.uri.query().unwrap_or_default().as_bytes(), name)
+    Extractor::of_head(move |head| match head.uri.query() {
+        None if Protocol::of(&head.headers).is_grpc() => Err(Refusal::never_on_grpc("query")),
+        query => place.parse_field::<T>(query.unwrap_or_default().as_bytes(), name),
     })
 }
 

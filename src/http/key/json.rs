@@ -9,7 +9,10 @@ use serde::{
 use smallvec::SmallVec;
 
 use super::{Ids, extractor::Found, text::Place};
-use crate::Key;
+use crate::{Cause, Key, Refusal};
+
+/// In place of an object with such a member, `serde_json::Value` reads the document in its string.
+const UNWRAPPED_BY_SERDE_JSON: &str = "$serde_json::private::";
 
 /// The way from the top of a document to its ids.
 pub(super) struct Path(Vec<Step>);
@@ -49,14 +52,31 @@ impl Path {
     }
 
     pub fn find<T: DeserializeOwned + Display>(&self, document: &[u8], place: &Place) -> Found {
+        match self.walk::<T>(document, place) {
+            Ok(ids) if ids.is_empty() => Err(place.missing()),
+            Ok(ids) => Ids::all(ids),
+            Err(refusal) if self.has_array() => Err(refusal),
+            // A form's empty field is `""` whatever its type.
+            Err(refusal) => match self.walk::<String>(document, place) {
+                Ok(texts) if texts.iter().all(String::is_empty) => Err(place.missing()),
+                Err(other) if other.cause() == Cause::KeyRepeated => Err(other),
+                _ => Err(refusal),
+            },
+        }
+    }
+
+    fn walk<T: DeserializeOwned>(
+        &self,
+        document: &[u8],
+        place: &Place,
+    ) -> Result<SmallVec<[T; 1]>, Refusal> {
         let mut finds = Finds::<T> { ids: SmallVec::new(), repeated: false };
         let mut parser = serde_json::Deserializer::from_slice(document);
         let walk = Walk { steps: &self.0, in_array: false, finds: &mut finds };
         match walk.deserialize(&mut parser).and_then(|()| parser.end()) {
             Err(_) if finds.repeated => Err(place.repeated()),
             Err(error) => Err(place.invalid(error)),
-            Ok(()) if finds.ids.is_empty() => Err(place.missing()),
-            Ok(()) => Ids::all(finds.ids),
+            Ok(()) => Ok(finds.ids),
         }
     }
 }
@@ -158,7 +178,10 @@ impl Visitor<'_> for Step {
         f.write_str("a member's name")
     }
 
-    fn visit_str<E>(self, name: &str) -> Result<bool, E> {
+    fn visit_str<E: Error>(self, name: &str) -> Result<bool, E> {
+        if name.starts_with(UNWRAPPED_BY_SERDE_JSON) {
+            return Err(E::custom("a member has a reserved name"));
+        }
         Ok(matches!(self, Step::Member(wanted) if wanted == name))
     }
 }

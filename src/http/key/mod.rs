@@ -48,6 +48,7 @@ mod text;
 
 pub use self::body::{form, from_body_fn, json, json_each};
 pub use self::extractor::Extractor;
+pub(super) use self::extractor::Progress;
 #[cfg(feature = "axum")]
 pub use self::head::path;
 pub use self::head::{extension, fixed, from_async_fn, from_fn, header, path_segment, query};

@@ -29,7 +29,8 @@ impl Place {
     }
 
     pub fn parse<T: DeserializeOwned + Display>(&self, text: &str) -> Found {
-        T::deserialize(Text(text)).map(Ids::one).map_err(|error| self.invalid(error))
+        let unparsable = |error| if text.is_empty() { self.missing() } else { self.invalid(error) };
+        T::deserialize(Text(text)).map(Ids::one).map_err(unparsable)
     }
 
     /// Finds and parses the field called `name` in a query or a form.

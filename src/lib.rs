@@ -40,6 +40,7 @@
 pub mod conformance;
 mod http;
 mod locker;
+pub mod reexports;
 mod service;
 pub mod store;
 

@@ -1,17 +1,20 @@
 use std::fmt::{self, Display, Write};
 
-use smol_str::{SmolStr, SmolStrBuilder};
+use smol_str::{SmolStr, SmolStrBuilder, format_smolstr};
 
 use super::Error;
 
-/// The metric label of keys whose text is only known at run time, and so may hold an id.
+/// The metric label of keys made from text, which may hold an id.
 const UNNAMED: &str = "unnamed";
 
 /// What is locked: a resource name and an id.
 ///
 /// `Key::new("order", 7)`, `("order", 7)` and `"order:7"` are the same lock, stored as
 /// `lock:order:7` under the default prefix. The resource name is the label in metrics, which is
-/// why it is static. A key made from a `String` is labelled `unnamed`.
+/// why it is static. A key made from text is labelled `unnamed`: see [`Key::from_static`].
+///
+/// An id may have two or three parts, as the layer's [`and`](crate::key::Extractor::and) joins
+/// them: `("seat", event, "B:12")`.
 #[derive(Clone, Debug)]
 pub struct Key {
     resource: &'static str,
@@ -40,6 +43,12 @@ impl Key {
         text.push_str(resource);
         text.push(':');
         Self { resource, text: finish(text, id), form: Form::ResourceAndId }
+    }
+
+    /// The same lock as `text` itself, labelled in metrics by its part before any `:`.
+    pub fn from_static(text: &'static str) -> Self {
+        let resource = text.split_once(':').map_or(text, |(resource, _)| resource);
+        Self { resource, text: SmolStr::new_static(text), form: Form::Text }
     }
 
     /// The key that the store calls exactly `name`, with no prefix: for a lock that other programs
@@ -104,22 +113,34 @@ fn finish(mut text: SmolStrBuilder, end: impl Display) -> SmolStr {
     text.finish()
 }
 
-impl From<&'static str> for Key {
-    fn from(text: &'static str) -> Self {
-        let resource = text.split_once(':').map_or(text, |(resource, _)| resource);
-        Self { resource, text: SmolStr::new_static(text), form: Form::Text }
+/// One part of a combined id, written so that it cannot run into its neighbour.
+pub(crate) struct IdPart<T>(pub T);
+
+impl<T: Display> Display for IdPart<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        format_smolstr!("{}", self.0).chars().try_for_each(|letter| match letter {
+            '%' => f.write_str("%25"),
+            ':' => f.write_str("%3A"),
+            _ => f.write_char(letter),
+        })
+    }
+}
+
+impl From<&str> for Key {
+    fn from(text: &str) -> Self {
+        Self { resource: UNNAMED, text: text.into(), form: Form::Text }
     }
 }
 
 impl From<String> for Key {
     fn from(text: String) -> Self {
-        Self::from(&text)
+        text.as_str().into()
     }
 }
 
 impl From<&String> for Key {
     fn from(text: &String) -> Self {
-        Self { resource: UNNAMED, text: text.into(), form: Form::Text }
+        text.as_str().into()
     }
 }
 
@@ -132,6 +153,18 @@ impl From<&Key> for Key {
 impl<Id: Display> From<(&'static str, Id)> for Key {
     fn from((resource, id): (&'static str, Id)) -> Self {
         Self::new(resource, id)
+    }
+}
+
+impl<A: Display, B: Display> From<(&'static str, A, B)> for Key {
+    fn from((resource, a, b): (&'static str, A, B)) -> Self {
+        Self::new(resource, format_args!("{}:{}", IdPart(a), IdPart(b)))
+    }
+}
+
+impl<A: Display, B: Display, C: Display> From<(&'static str, A, B, C)> for Key {
+    fn from((resource, a, b, c): (&'static str, A, B, C)) -> Self {
+        Self::new(resource, format_args!("{}:{}:{}", IdPart(a), IdPart(b), IdPart(c)))
     }
 }
 

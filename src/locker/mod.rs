@@ -9,7 +9,7 @@ mod engine;
 mod error;
 mod guard;
 mod hold;
-mod key;
+pub(crate) mod key;
 #[cfg(feature = "metrics")]
 mod meters;
 mod options;

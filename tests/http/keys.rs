@@ -370,3 +370,15 @@ async fn a_wiring_mistake_names_its_route() {
         assert_eq!(crate::log::count(&route), 1);
     }
 }
+
+#[tokio::test]
+async fn a_combined_id_is_the_key_that_its_parts_name() {
+    let seat = key::query::<u64>("event").and(key::json_each::<String>("[]"));
+    let app = app(layer(seat), async |hold: Hold| {
+        let has = |seat: &str| hold.fence_of(("k", 7, seat)).is_some();
+        format!("{:?}", ["B:12", "100%", "B%3A12"].map(has))
+    });
+    let mut request = json(r#"["B:12", "100%"]"#);
+    *request.uri_mut() = "/x?event=7".parse().unwrap();
+    assert_eq!(ask(&app, request).await, "[true, true, false]");
+}

@@ -1,6 +1,7 @@
 //! Work under a lock, outside HTTP. All of it runs on the paused clock.
 
 mod calls;
+mod requests;
 mod services;
 
 use std::time::Duration;

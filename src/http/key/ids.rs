@@ -3,7 +3,7 @@ use std::fmt::{self, Display};
 use smallvec::{SmallVec, smallvec};
 use smol_str::{SmolStr, format_smolstr};
 
-use crate::{Cause, Key, Refusal};
+use crate::{Cause, Key, Refusal, locker::key::IdPart};
 
 /// What an extractor found: one id, several, or the word that this request needs no lock.
 #[derive(Clone, Debug)]
@@ -72,15 +72,12 @@ impl Id {
     }
 }
 
-/// An id inside a combined one, written so that it cannot run into its neighbour.
+/// An id inside a combined one, escaped unless it is combined itself.
 struct Part<'a>(&'a Id);
 
 impl Display for Part<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Id { text, combined } = self.0;
-        if *combined || !text.contains(['%', ':']) {
-            return f.write_str(text);
-        }
-        f.write_str(&text.replace('%', "%25").replace(':', "%3A"))
+        if *combined { f.write_str(text) } else { IdPart(text).fmt(f) }
     }
 }

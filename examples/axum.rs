@@ -19,11 +19,8 @@ async fn main() -> Result<(), BoxError> {
     let store = std::env::args().nth(1).unwrap_or("memory://".into());
     let locker = Locker::connect(&store).await?;
 
-    let app = Router::new().route("/orders/{id}/pay", post(pay)).route_layer(LockLayer::new(
-        &locker,
-        "order",
-        key::path::<u64>("id"),
-    ));
+    let lock = LockLayer::new(&locker, "order", key::path::<u64>("id"));
+    let app = Router::new().route("/orders/{id}/pay", post(pay).route_layer(lock));
 
     let listener = TcpListener::bind("127.0.0.1:3000").await?;
     println!("Three payments of one order, a second apart:");

@@ -6,7 +6,7 @@ use http::{HeaderValue, Response, StatusCode, header, request::Parts};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::protocol::Protocol;
-use crate::Error;
+use crate::{Error, store::StoreError};
 
 /// A detail may quote what the client sent, which can be as long as a body.
 const MAX_DETAIL_LEN: usize = 512;
@@ -221,9 +221,12 @@ impl Refusal {
         Self { protocol, ..self }
     }
 
-    /// The locker's error, unless the detail quotes it.
-    fn unsaid_error(&self) -> Option<&Error> {
-        self.error().filter(|_| !matches!(self.cause, Cause::KeyInvalid | Cause::Misconfigured))
+    /// The one cause that the detail does not tell.
+    fn store_error(&self) -> Option<&StoreError> {
+        match self.error()? {
+            Error::Unavailable(cause) => Some(cause),
+            _ => None,
+        }
     }
 
     fn log_mistake(&self) {
@@ -272,7 +275,7 @@ impl From<Error> for tonic::Status {
     fn from(error: Error) -> Self {
         let refusal = Refusal::from(error);
         let mut status = Self::new(i32::from(refusal.cause.row().2).into(), refusal.to_string());
-        if let Some(cause) = refusal.unsaid_error() {
+        if let Some(cause) = refusal.store_error() {
             status.set_source(std::sync::Arc::new(cause.clone()));
         }
         status
@@ -287,6 +290,6 @@ impl fmt::Display for Refusal {
 
 impl std::error::Error for Refusal {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.unsaid_error().map(|error| error as _)
+        self.store_error().map(|error| error as _)
     }
 }

@@ -1,6 +1,6 @@
 //! Naming a lock, setting its terms, and reading what came of it.
 
-use std::{error::Error as _, io, iter};
+use std::iter;
 
 use tower_lock::{Error, Key, Refusal, store::StoreError};
 
@@ -16,15 +16,19 @@ async fn borrowed_text_names_a_lock_and_never_a_metric() {
     assert_eq!(Key::from(("seat", "a:b", 1, "%")).as_str(), "seat:a%3Ab:1:%25");
 }
 
+fn chain_of(error: &dyn std::error::Error) -> String {
+    let causes = iter::successors(error.source(), |&cause| cause.source());
+    causes.fold(error.to_string(), |chain, cause| format!("{chain}: {cause}"))
+}
+
 #[test]
 fn an_errors_chain_names_each_cause_once() {
-    let down = StoreError::transient("cannot connect").with_source(io::Error::other("no route"));
-    for (error, cause) in
-        [(down.into(), "no route"), (Error::InvalidKey("too long".into()), "too long")]
-    {
-        let refusal = Refusal::from(error);
-        let causes = iter::successors(refusal.source(), |&cause| cause.source());
-        let chain = causes.fold(refusal.to_string(), |chain, cause| format!("{chain}: {cause}"));
-        assert_eq!(chain.matches(cause).count(), 1, "{chain}");
+    let down = Error::from(StoreError::transient("cannot connect").with_source("no route"));
+    let invalid = Error::InvalidKey("too long".into());
+    for (error, cause) in [(&down, "unavailable: cannot connect"), (&invalid, "too long")] {
+        for chain in [chain_of(error), chain_of(&Refusal::from(error.clone()))] {
+            assert_eq!(chain.matches(cause).count(), 1, "{chain}");
+            assert!(chain.matches("connect").count() <= 1, "{chain}");
+        }
     }
 }

@@ -15,8 +15,8 @@ use tracing::{Span, field::Empty};
 use super::{
     Error, Guard, Hold, Key, Lease, Locker, Options, Wait,
     clock::Moment,
-    seat::{Seat, Seats},
-    table::{Admissions, Table},
+    held_key::{HeldKey, HeldKeys},
+    table::{Accesses, RequestIndex, Table},
     telemetry::Outcome,
 };
 use crate::{locker::run::scope, store::Mode};
@@ -102,7 +102,7 @@ impl Acquire {
     }
 
     /// Checks the request, and re-enters the keys that its owner holds.
-    fn prepare(&mut self) -> Result<Seats, Error> {
+    fn prepare(&mut self) -> Result<HeldKeys, Error> {
         self.locker.validate(&self.options)?;
         self.wanted.iter().try_for_each(|(_, key)| key.validate())?;
         if self.wanted.len() != 1 {
@@ -116,11 +116,11 @@ impl Acquire {
         scope::check_not_held(&self.locker, &self.wanted, self.options.mode, self.owner.as_ref())?;
         match &self.owner {
             Some(owner) => owner.reenter(&self.locker, &mut self.wanted, self.options.mode),
-            None => Ok(Seats::new()),
+            None => Ok(HeldKeys::new()),
         }
     }
 
-    fn request(&self, table: &mut Table) -> usize {
+    fn request(&self, table: &mut Table) -> RequestIndex {
         let keys = self.wanted.iter().map(|(name, key)| (name, key.resource()));
         table.request(keys, self.options, self.owner.is_some())
     }
@@ -131,7 +131,7 @@ impl IntoFuture for Acquire {
     type IntoFuture = Locking;
 
     fn into_future(self) -> Locking {
-        Locking { request: Some(self), reentered: Seats::new(), waiting: None }
+        Locking { request: Some(self), reentered: HeldKeys::new(), waiting: None }
     }
 }
 
@@ -139,12 +139,12 @@ impl IntoFuture for Acquire {
 #[must_use = "futures do nothing unless they are polled"]
 pub struct Locking {
     request: Option<Acquire>,
-    reentered: Seats,
+    reentered: HeldKeys,
     waiting: Option<Waiting>,
 }
 
 struct Waiting {
-    ticket: usize,
+    index: RequestIndex,
     since: Moment,
     span: Span,
 }
@@ -159,11 +159,11 @@ impl Future for Locking {
             None => ready!(asked.begin(reentered, waiting, cx)),
             Some(wait) => {
                 let engine = asked.locker.engine();
-                let (_, now, outcome) = engine.poll_ticket(|_| wait.ticket, cx.waker());
+                let (_, now, outcome) = engine.poll_request(|_| wait.index, cx.waker());
                 let outcome = ready!(outcome);
                 asked.report(&wait.span, outcome_of(&outcome), Some(now - wait.since));
                 *waiting = None;
-                outcome.map(|admissions| (admissions, Some(now)))
+                outcome.map(|accesses| (accesses, Some(now)))
             }
         };
         let request = request.take().expect("it was there a moment ago");
@@ -172,12 +172,12 @@ impl Future for Locking {
 }
 
 /// The keys that the table gave, and when, if it was asked.
-type Entry = Result<(Admissions, Option<Moment>), Error>;
+type Entry = Result<(Accesses, Option<Moment>), Error>;
 
 impl Acquire {
     fn begin(
         &mut self,
-        reentered: &mut Seats,
+        reentered: &mut HeldKeys,
         waiting: &mut Option<Waiting>,
         cx: &mut Context<'_>,
     ) -> Poll<Entry> {
@@ -185,18 +185,18 @@ impl Acquire {
         *reentered =
             prepared.inspect_err(|_| self.report(&Span::none(), Outcome::Invalid, None))?;
         let Some((name, key)) = self.wanted.first() else {
-            return Poll::Ready(Ok((Admissions::new(), None)));
+            return Poll::Ready(Ok((Accesses::new(), None)));
         };
         let (engine, resource, key) = (self.locker.engine(), key.resource(), name.as_str());
         let span = tracing::info_span!("lock.wait", resource, key, outcome = Empty);
-        let (ticket, now, outcome) = engine.poll_ticket(|table| self.request(table), cx.waker());
+        let (index, now, outcome) = engine.poll_request(|table| self.request(table), cx.waker());
         let Poll::Ready(outcome) = outcome else {
             engine.telemetry.meters(resource).wait_began();
-            *waiting = Some(Waiting { ticket, since: now, span });
+            *waiting = Some(Waiting { index, since: now, span });
             return Poll::Pending;
         };
         self.report(&span, outcome_of(&outcome), None);
-        Poll::Ready(outcome.map(|admissions| (admissions, Some(now))))
+        Poll::Ready(outcome.map(|accesses| (accesses, Some(now))))
     }
 
     fn report(&self, span: &Span, outcome: Outcome, waited: Option<Duration>) {
@@ -206,24 +206,24 @@ impl Acquire {
         }
     }
 
-    fn finish(self, mut seats: Seats, entry: Entry) -> Result<Guard, Error> {
+    fn finish(self, mut keys: HeldKeys, entry: Entry) -> Result<Guard, Error> {
         let Self { locker, wanted, options, owner } = self;
-        let (admissions, entered_at) =
-            entry.inspect_err(|_| _ = Seat::leave_all(&seats, &locker, || None))?;
-        let is_mixed = !seats.is_empty() && !wanted.is_empty();
-        for ((name, key), admission) in std::iter::zip(wanted, admissions) {
-            seats.push(Arc::new(Seat::new(name, key, options.mode, admission)));
+        let (accesses, entered_at) =
+            entry.inspect_err(|_| _ = HeldKey::leave_all(&keys, &locker, || None))?;
+        let is_mixed = !keys.is_empty() && !wanted.is_empty();
+        for ((name, key), access) in std::iter::zip(wanted, accesses) {
+            keys.push(Arc::new(HeldKey::new(name, key, options.mode, access)));
         }
         if is_mixed {
-            seats.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+            keys.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         }
-        let guard = Guard::new(Hold::new(locker, seats, owner), entered_at);
+        let guard = Guard::new(Hold::new(locker, keys, owner), entered_at);
         // A re-entered key may have been lost during the wait for the others.
         if is_mixed && !guard.is_held() { Err(Error::Lost) } else { Ok(guard) }
     }
 }
 
-fn outcome_of(outcome: &Result<Admissions, Error>) -> Outcome {
+fn outcome_of(outcome: &Result<Accesses, Error>) -> Outcome {
     outcome.as_ref().map_or_else(Outcome::from, |_| Outcome::Acquired)
 }
 
@@ -231,11 +231,11 @@ impl Drop for Locking {
     fn drop(&mut self) {
         if let (Some(request), Some(wait)) = (&self.request, &self.waiting) {
             let now = request.locker.engine().change(|table| {
-                table.cancel(wait.ticket);
+                table.cancel(wait.index);
                 table.now()
             });
             request.report(&wait.span, Outcome::Cancelled, Some(now - wait.since));
-            Seat::leave_all(&self.reentered, &request.locker, || None);
+            HeldKey::leave_all(&self.reentered, &request.locker, || None);
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Time on tokio's monotonic clock, in a form that is half the size of an `Instant`, cheap to add
-//! to, and fits an atomic.
+//! Monotonic time, in a form that is half the size of an `Instant`, cheap to add to, and fits an
+//! atomic.
 
 use std::{
     num::NonZeroU64,
@@ -14,28 +14,71 @@ pub(super) const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60
 
 /// Reads the time for one locker. Moments of different clocks cannot be compared.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Clock(Instant);
+pub(super) enum Clock {
+    Tokio(Instant),
+    System(Duration),
+}
 
 /// Nanoseconds since its clock started, counted from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Moment(pub NonZeroU64);
 
 impl Clock {
-    pub fn start() -> Self {
-        Self(Instant::now())
+    /// Follows the caller's runtime if that is paused.
+    pub fn of_tokio() -> Self {
+        Self::Tokio(Instant::now())
+    }
+
+    /// Goes on while the system is suspended, as the store's clock does.
+    pub fn of_system() -> Self {
+        Self::System(uptime())
     }
 
     pub fn now(&self) -> Moment {
-        Moment::START + self.0.elapsed()
+        Moment::START
+            + match *self {
+                Self::Tokio(start) => start.elapsed(),
+                Self::System(start) => uptime().saturating_sub(start),
+            }
     }
+}
 
-    pub fn instant(&self, moment: Moment) -> Instant {
-        self.0 + (moment - Moment::START)
+#[cfg(any(target_os = "linux", target_os = "android", target_vendor = "apple"))]
+fn uptime() -> Duration {
+    use rustix::time::{ClockId, clock_gettime};
+    // The standard library's clock stops in suspend on these systems.
+    #[cfg(not(target_vendor = "apple"))]
+    let time = clock_gettime(ClockId::Boottime);
+    #[cfg(target_vendor = "apple")]
+    let time = clock_gettime(ClockId::Monotonic);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+#[cfg(not(any(target_os = "linux", target_os = "android", target_vendor = "apple")))]
+fn uptime() -> Duration {
+    static START: std::sync::OnceLock<std::time::Instant> = std::sync::OnceLock::new();
+    START.get_or_init(std::time::Instant::now).elapsed()
+}
+
+/// Whether the caller's runtime has its clock paused, which tokio does not say.
+pub(super) fn is_paused() -> bool {
+    let (before, real) = (Instant::now(), std::time::Instant::now());
+    while real.elapsed().is_zero() {
+        std::hint::spin_loop();
     }
+    Instant::now() == before
 }
 
 impl Moment {
     pub const START: Self = Self(NonZeroU64::MIN);
+
+    /// The earlier of two moments, either of which may never come.
+    pub fn earlier(one: Option<Self>, other: Option<Self>) -> Option<Self> {
+        match (one, other) {
+            (Some(one), Some(other)) => Some(one.min(other)),
+            _ => one.or(other),
+        }
+    }
 }
 
 impl Add<Duration> for Moment {
@@ -51,5 +94,29 @@ impl Sub for Moment {
 
     fn sub(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.get().saturating_sub(earlier.0.get()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_pause_is_noticed() {
+        assert!(!is_paused());
+        tokio::time::pause();
+        assert!(is_paused());
+        tokio::time::resume();
+        assert!(!is_paused());
+    }
+
+    /// The two differ after a suspend, and under `unshare --time --boottime 1000`.
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn the_system_clock_is_the_one_that_counts_suspend() {
+        let before = uptime().as_secs_f64();
+        let kernel = std::fs::read_to_string("/proc/uptime").unwrap();
+        let kernel: f64 = kernel.split(' ').next().unwrap().parse().unwrap();
+        assert!((before - 0.02..=uptime().as_secs_f64()).contains(&kernel), "{before} {kernel}");
     }
 }

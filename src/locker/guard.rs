@@ -6,7 +6,7 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use super::{Error, Hold, clock::Moment, seat::Seat, table::Confirm};
+use super::{Error, Hold, clock::Moment, held_key::HeldKey, table::Confirm};
 
 /// Keeps a lock, and releases it when dropped: at once, from any thread, with or without a runtime.
 ///
@@ -38,7 +38,7 @@ impl Guard {
     /// the wake-up to the locker's own task.
     pub fn poll_lost(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if !self.watcher.as_ref().is_some_and(|watcher| watcher.will_wake(cx.waker())) {
-            self.seats().iter().for_each(|seat| seat.admission.validity.wake_on_loss(cx.waker()));
+            self.held_keys().iter().for_each(|held| held.access.validity.wake_on_loss(cx.waker()));
             self.watcher = Some(cx.waker().clone());
         }
         if self.is_held() { Poll::Pending } else { Poll::Ready(()) }
@@ -81,7 +81,7 @@ impl Guard {
         if !self.hold.end() {
             return;
         }
-        let left_at = Seat::leave_all(self.seats(), self.locker(), confirm);
+        let left_at = HeldKey::leave_all(self.held_keys(), self.locker(), confirm);
         if let Some(entered_at) = self.entered_at {
             let held = left_at.unwrap_or_else(|| self.clock().now()) - entered_at;
             self.locker().engine().telemetry.meters(self.key().resource()).hold_ended(held);

@@ -16,8 +16,8 @@ use super::{
     Acquire, Error, Key, Locker,
     acquire::Wanted,
     clock::Clock,
-    seat::{Seat, Seats},
-    table::Admission,
+    held_key::{HeldKey, HeldKeys},
+    table::Access,
 };
 use crate::store::Mode;
 
@@ -26,29 +26,29 @@ use crate::store::Mode;
 /// A handler gets one from the layer, and a [`Guard`](crate::Guard) dereferences to one. Clones are
 /// cheap and can go to other tasks, but they do not keep the lock.
 #[derive(Clone)]
-pub struct Hold(Arc<Held>);
+pub struct Hold(Arc<HoldState>);
 
-struct Held {
+struct HoldState {
     locker: Locker,
     /// Sorted by name, and never empty.
-    seats: Seats,
+    keys: HeldKeys,
     /// The owner's first hold, unless this is it.
     root: Option<Hold>,
     /// In the root: the owner's later holds. Also keeps re-entry and downgrade apart.
-    family: Mutex<Vec<Weak<Held>>>,
+    family: Mutex<Vec<Weak<HoldState>>>,
     ended: AtomicBool,
     on_end: Notify,
     span: Span,
 }
 
 impl Hold {
-    pub(super) fn new(locker: Locker, seats: Seats, owner: Option<Hold>) -> Self {
-        let Seat { key, name, admission: Admission { fence, .. }, .. } = &*seats[0];
+    pub(super) fn new(locker: Locker, keys: HeldKeys, owner: Option<Hold>) -> Self {
+        let HeldKey { key, name, access: Access { fence, .. }, .. } = &*keys[0];
         let (resource, key) = (key.resource(), name.as_str());
         let span = tracing::info_span!("lock.hold", resource, key, fence);
-        let hold = Self(Arc::new(Held {
+        let hold = Self(Arc::new(HoldState {
             locker,
-            seats,
+            keys,
             root: owner.map(|owner| owner.root().clone()),
             family: Mutex::default(),
             ended: false.into(),
@@ -74,9 +74,9 @@ impl Hold {
     /// ```
     pub fn detached(key: impl Into<Key>, fence: i64) -> Self {
         let (locker, key) = (Locker::memory(), key.into());
-        let seat =
-            Seat::new(locker.name_of(&key), key, Mode::Exclusive, Admission::detached(fence));
-        Self::new(locker, Seats::from_buf([Arc::new(seat)]), None)
+        let held =
+            HeldKey::new(locker.name_of(&key), key, Mode::Exclusive, Access::detached(fence));
+        Self::new(locker, HeldKeys::from_buf([Arc::new(held)]), None)
     }
 
     /// A number that is higher for each exclusive hold of the key than for any before it. Have the
@@ -85,45 +85,45 @@ impl Hold {
     /// Shared holds and permits have no fence, and give 0. For a set this is the fence of
     /// [`key`](Self::key); see [`fence_of`](Self::fence_of).
     pub fn fence(&self) -> i64 {
-        self.0.seats[0].admission.fence
+        self.0.keys[0].access.fence
     }
 
     /// The fence of any key that this hold has, or that its owner holds now, as through an outer
     /// layer.
     pub fn fence_of(&self, key: impl Into<Key>) -> Option<i64> {
         let name = self.0.locker.name_of(&key.into());
-        let seat = self.0.seat(&name).cloned().or_else(|| {
+        let held = self.0.find(&name).cloned().or_else(|| {
             let root = self.root();
             root.0.find_in_family(&root.0.family.lock(), &self.0.locker, &name)
         });
-        seat.map(|seat| seat.admission.fence)
+        held.map(|held| held.access.fence)
     }
 
     /// The key, or the first of a set in sorted order.
     pub fn key(&self) -> &Key {
-        &self.0.seats[0].key
+        &self.0.keys[0].key
     }
 
     /// The keys, sorted and distinct.
     pub fn keys(&self) -> impl ExactSizeIterator<Item = &Key> {
-        self.0.seats.iter().map(|seat| &seat.key)
+        self.0.keys.iter().map(|held| &held.key)
     }
 
     /// How [`key`](Self::key) is held.
     pub fn mode(&self) -> Mode {
-        self.0.seats[0].mode()
+        self.0.keys[0].mode()
     }
 
     /// How many times the owner has entered [`key`](Self::key) and not yet left it.
     pub fn count(&self) -> u32 {
-        self.0.seats[0].entries()
+        self.0.keys[0].entries()
     }
 
     /// Whether every key is still protected, by the clock at this moment. Once false, it stays so.
     pub fn is_held(&self) -> bool {
         let now = self.clock().now();
         !self.0.ended.load(Ordering::Acquire)
-            && self.0.seats.iter().all(|seat| seat.admission.validity.holds_at(now))
+            && self.0.keys.iter().all(|held| held.access.validity.holds_at(now))
     }
 
     /// Resolves when [`is_held`](Self::is_held) turns false: a key was lost, or the hold is over.
@@ -136,13 +136,13 @@ impl Hold {
         if self.0.ended.load(Ordering::Acquire) {
             return;
         }
-        match self.0.seats.as_slice() {
-            [seat] => {
-                select(ended, pin!(seat.admission.validity.lost(self.clock()))).await;
+        match self.0.keys.as_slice() {
+            [held] => {
+                select(ended, pin!(held.access.validity.lost(self.clock()))).await;
             }
-            seats => {
+            keys => {
                 let lost =
-                    seats.iter().map(|seat| Box::pin(seat.admission.validity.lost(self.clock())));
+                    keys.iter().map(|held| Box::pin(held.access.validity.lost(self.clock())));
                 select(ended, select_all(lost)).await;
             }
         }
@@ -170,16 +170,16 @@ impl Hold {
     /// more than once, since the other entries count on having it alone.
     pub fn downgrade(&self) -> Result<(), Error> {
         let _no_reentry = self.root().0.family.lock();
-        let seats = &self.0.seats;
+        let keys = &self.0.keys;
         // Counted first: a guard ends its hold before it gives up its entries.
-        let reentered = seats.iter().any(|s| s.mode() == Mode::Exclusive && s.entries() > 1);
+        let reentered = keys.iter().any(|s| s.mode() == Mode::Exclusive && s.entries() > 1);
         if !self.is_held() {
             return Err(Error::Lost);
         }
         if reentered {
             return Err(Error::Upgrade);
         }
-        self.0.locker.engine().change(|table| seats.iter().for_each(|seat| seat.downgrade(table)));
+        self.0.locker.engine().change(|table| keys.iter().for_each(|held| held.downgrade(table)));
         Ok(())
     }
 
@@ -194,7 +194,7 @@ impl Hold {
         locker: &Locker,
         wanted: &mut Wanted,
         mode: Mode,
-    ) -> Result<Seats, Error> {
+    ) -> Result<HeldKeys, Error> {
         if !self.is_held() {
             return Err(Error::Lost);
         }
@@ -202,18 +202,18 @@ impl Hold {
         let family = root.0.family.lock();
         let held =
             wanted.iter().filter_map(|(name, _)| root.0.find_in_family(&family, locker, name));
-        let mut seats: Seats = held.collect();
-        for seat in &seats {
-            if !seat.admission.validity.holds_at(locker.engine().clock.now()) {
+        let mut keys: HeldKeys = held.collect();
+        for held in &keys {
+            if !held.access.validity.holds_at(locker.engine().clock.now()) {
                 return Err(Error::Lost);
             }
-            if seat.mode() != Mode::Exclusive && seat.mode() != mode {
+            if held.mode() != Mode::Exclusive && held.mode() != mode {
                 return Err(Error::Upgrade);
             }
         }
-        seats.retain(|seat| seat.reenter());
-        wanted.retain(|(name, _)| seats.binary_search_by(|seat| seat.name.cmp(name)).is_err());
-        Ok(seats)
+        keys.retain(|held| held.reenter());
+        wanted.retain(|(name, _)| keys.binary_search_by(|held| held.name.cmp(name)).is_err());
+        Ok(keys)
     }
 
     /// Marks the hold as over, and returns whether it was not yet.
@@ -232,15 +232,15 @@ impl Hold {
 
     /// How this hold has the key that the store calls `name`, if it has it.
     pub(super) fn mode_of(&self, name: &str) -> Option<Mode> {
-        self.0.seat(name).map(|seat| seat.mode())
+        self.0.find(name).map(|held| held.mode())
     }
 
     pub(super) fn locker(&self) -> &Locker {
         &self.0.locker
     }
 
-    pub(super) fn seats(&self) -> &Seats {
-        &self.0.seats
+    pub(super) fn held_keys(&self) -> &HeldKeys {
+        &self.0.keys
     }
 
     pub(super) fn clock(&self) -> &Clock {
@@ -252,21 +252,21 @@ impl Hold {
     }
 }
 
-impl Held {
-    fn seat(&self, name: &str) -> Option<&Arc<Seat>> {
-        let index = self.seats.binary_search_by(|seat| seat.name.as_str().cmp(name));
-        index.ok().map(|index| &self.seats[index])
+impl HoldState {
+    fn find(&self, name: &str) -> Option<&Arc<HeldKey>> {
+        let index = self.keys.binary_search_by(|held| held.name.as_str().cmp(name));
+        index.ok().map(|index| &self.keys[index])
     }
 
     fn find_in_family(
         &self,
-        family: &[Weak<Held>],
+        family: &[Weak<HoldState>],
         locker: &Locker,
         name: &str,
-    ) -> Option<Arc<Seat>> {
-        let find = |held: &Held| {
-            let seat = held.seat(name).filter(|seat| seat.entries() > 0)?;
-            held.locker.is(locker).then(|| seat.clone())
+    ) -> Option<Arc<HeldKey>> {
+        let find = |hold: &HoldState| {
+            let held = hold.find(name).filter(|held| held.entries() > 0)?;
+            hold.locker.is(locker).then(|| held.clone())
         };
         find(self).or_else(|| family.iter().find_map(|member| find(&*member.upgrade()?)))
     }

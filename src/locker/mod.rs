@@ -8,13 +8,13 @@ mod clock;
 mod engine;
 mod error;
 mod guard;
+mod held_key;
 mod hold;
 pub(crate) mod key;
 #[cfg(feature = "metrics")]
 mod meters;
 mod options;
 pub(crate) mod run;
-mod seat;
 mod settings;
 #[cfg(feature = "serde")]
 mod settings_file;
@@ -37,7 +37,7 @@ pub use self::{
     settings::Settings,
 };
 use self::{engine::Engine, table::Table};
-use crate::store::{Inspection, InstanceId, MemoryStore, Store};
+use crate::store::{Inspection, InstanceId, MemoryStore, Store, StoreError};
 
 const DRAIN: Duration = Duration::from_secs(30);
 /// How long holders that were cut off at shutdown get to stop, so that their keys are released.
@@ -45,8 +45,9 @@ const LAST_RELEASES: Duration = Duration::from_millis(250);
 
 /// One instance's access to the locks in a store. Make one, and clone it.
 ///
-/// Its renewals run on the Tokio runtime in which it was made, which needs timers enabled. If there
-/// is none, or that one shuts down, they move to the runtime of the next request.
+/// It renews and releases on a thread of its own, so handlers may block, and runtimes may come and
+/// go. Made on a paused clock, it stays on that runtime and follows the clock. Dropping the last
+/// clone waits up to a second for releases that are on their way.
 ///
 /// ```
 /// # #[tokio::main]
@@ -67,12 +68,13 @@ const LAST_RELEASES: Duration = Duration::from_millis(250);
 #[derive(Clone)]
 pub struct Locker(Arc<Handle>);
 
-/// Lets the engine's task end once no locker, request or hold is left.
+/// Lets the engine end once no locker, request or hold is left.
 struct Handle(Arc<Engine>);
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.0.change(Table::close);
+        self.0.close();
+        self.0.finish_releases();
     }
 }
 
@@ -119,9 +121,7 @@ impl Locker {
         settings.validate(&store.capabilities())?;
         let instance =
             InstanceId(getrandom::u64().expect("the system has no source of randomness"));
-        let engine = Arc::new(Engine::new(settings, instance, store));
-        // With no runtime yet, the first request starts it.
-        let _ = engine.start();
+        let engine = Engine::new(settings, instance, store)?;
         tracing::debug!(%instance, "made a locker");
         Ok(Self(Arc::new(Handle(engine))))
     }
@@ -167,11 +167,15 @@ impl Locker {
     ///
     /// [`Error::Unavailable`] with the cause, or [`Error::ShuttingDown`].
     pub async fn health(&self) -> Result<(), Error> {
+        self.check_within(self.engine().settings.store_timeout).await
+    }
+
+    async fn check_within(&self, limit: Duration) -> Result<(), Error> {
         let engine = self.engine();
-        if engine.change(|table| table.is_closed()) {
+        if engine.closed.is_cancelled() {
             return Err(Error::ShuttingDown);
         }
-        Ok(engine.within_limit(engine.store.check()).await?)
+        Ok(engine.call_store(limit, async |engine| engine.store.check().await).await?)
     }
 
     /// Who holds a key, and how many claims wait for it in the store.
@@ -180,8 +184,8 @@ impl Locker {
     ///
     /// [`Error::InvalidKey`] or [`Error::Unavailable`].
     pub async fn inspect(&self, key: impl Into<Key>) -> Result<Inspection, Error> {
-        let (engine, name) = (self.engine(), self.checked_name(key.into())?);
-        Ok(engine.within_limit(engine.store.inspect(&name)).await?)
+        let name = self.checked_name(key.into())?;
+        self.call_store(async move |engine| engine.store.inspect(&name).await).await
     }
 
     /// Takes a key away from its holders, who see a loss, and returns how many claims that ended.
@@ -193,8 +197,17 @@ impl Locker {
     ///
     /// [`Error::InvalidKey`] or [`Error::Unavailable`].
     pub async fn force_release(&self, key: impl Into<Key>) -> Result<usize, Error> {
-        let (engine, name) = (self.engine(), self.checked_name(key.into())?);
-        Ok(engine.within_limit(engine.store.force_release(&name)).await?)
+        let name = self.checked_name(key.into())?;
+        self.call_store(async move |engine| engine.store.force_release(&name).await).await
+    }
+
+    /// Resolves when a shutdown has begun, so that a long hold can end in time.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future has no effect.
+    pub async fn shutting_down(&self) {
+        self.engine().closed.cancelled().await;
     }
 
     /// [`shutdown_within`](Self::shutdown_within) 30 s.
@@ -208,7 +221,7 @@ impl Locker {
     /// Holds that outlast `limit` are told of a loss, and get another 250 ms to stop.
     pub async fn shutdown_within(&self, limit: Duration) {
         let engine = self.engine();
-        engine.change(Table::close);
+        engine.close();
         if timeout(limit, engine.finished()).await.is_err() {
             engine.change(Table::abandon);
             let _ = timeout(LAST_RELEASES, engine.finished()).await;
@@ -217,6 +230,14 @@ impl Locker {
 
     fn engine(&self) -> &Arc<Engine> {
         &self.0.0
+    }
+
+    async fn call_store<T, F>(&self, call: impl FnOnce(Arc<Engine>) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, StoreError>> + Send + 'static,
+        T: Send + 'static,
+    {
+        Ok(self.engine().call_store(self.engine().settings.store_timeout, call).await?)
     }
 
     fn is(&self, other: &Locker) -> bool {

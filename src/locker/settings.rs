@@ -4,6 +4,8 @@ use super::{Error, Lease, Locker, Options, Wait, clock::FOREVER};
 use crate::store::{self, Capabilities, Store};
 
 const MAX_PREFIX_LEN: usize = 128;
+/// Long enough for a database that has to wake up first.
+const FIRST_CONTACT: Duration = Duration::from_secs(30);
 
 /// How a [`Locker`] is set up.
 ///
@@ -96,8 +98,9 @@ impl Settings {
     ///
     /// As [`Locker::connect`].
     pub async fn connect(self, url: &str) -> Result<Locker, Error> {
+        let limit = self.store_timeout.max(FIRST_CONTACT);
         let locker = self.connect_lazy(url)?;
-        locker.health().await?;
+        locker.check_within(limit).await?;
         Ok(locker)
     }
 

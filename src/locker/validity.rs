@@ -1,12 +1,11 @@
 use std::{
-    num::NonZeroU64,
     sync::atomic::{AtomicU64, Ordering},
     task::Waker,
 };
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tokio::{sync::Notify, time::timeout_at};
+use tokio::sync::Notify;
 
 use super::clock::{Clock, Moment};
 
@@ -62,11 +61,9 @@ impl Validity {
     }
 
     pub async fn lost(&self, clock: &Clock) {
-        loop {
-            let ended = self.ended.notified();
-            let deadline = NonZeroU64::new(self.deadline.load(Ordering::Acquire)).map(Moment);
-            let Some(deadline) = deadline.filter(|_| self.holds_at(clock.now())) else { return };
-            let _ = timeout_at(clock.instant(deadline), ended).await;
+        let ended = self.ended.notified();
+        if self.holds_at(clock.now()) {
+            ended.await;
         }
     }
 }

@@ -1,5 +1,4 @@
 use std::{
-    collections::HashMap,
     fmt,
     hash::{BuildHasher, RandomState},
     sync::Arc,
@@ -12,8 +11,8 @@ use smol_str::SmolStr;
 use tokio::time::Instant;
 
 use super::{
-    Action, Capabilities, Inspection, InstanceId, Ledger, Listener, Op, Reply, Signal, Store,
-    StoreError, async_trait,
+    Action, Capabilities, Inspection, Ledger, Listener, Op, Reply, Store, StoreError, async_trait,
+    plumbing::Listeners,
 };
 
 /// Locks within one process: for a single instance, for examples and for tests.
@@ -45,7 +44,7 @@ struct State {
     hasher: RandomState,
     /// The last idle ledger, kept for its allocation.
     spare: Ledger,
-    listeners: HashMap<InstanceId, Listener>,
+    listeners: Listeners,
     last_grant: u64,
     /// One moment on tokio's clock and in Unix microseconds, so that fences rise across restarts.
     epoch: (Instant, u64),
@@ -67,7 +66,7 @@ impl MemoryStore {
             ledgers: HashTable::new(),
             hasher: RandomState::new(),
             spare: Ledger::default(),
-            listeners: HashMap::new(),
+            listeners: Listeners::default(),
             last_grant: 0,
             epoch: (Instant::now(), unix.as_micros() as u64),
             busy: false,
@@ -89,7 +88,7 @@ impl MemoryStore {
     pub fn lose_leases(&self) {
         let mut state = self.0.lock();
         state.ledgers.clear();
-        state.listeners.values().for_each(|listener| listener.send(Signal::CheckAll));
+        state.listeners.check_all();
     }
 
     /// How many keys have a live claim.
@@ -129,9 +128,7 @@ impl State {
         let ledger = &mut entry.get_mut().ledger;
         let outcome = change(ledger, now, &mut self.last_grant);
         for (claim, signal) in ledger.take_signals() {
-            if let Some(listener) = self.listeners.get(&claim.instance) {
-                listener.send(signal);
-            }
+            self.listeners.send(claim.instance, signal);
         }
         if ledger.is_empty() {
             self.spare = entry.remove().0.ledger;
@@ -163,11 +160,7 @@ impl Store for MemoryStore {
     }
 
     async fn listen(&self, listener: Listener) {
-        let mut state = self.0.lock();
-        // Claims are placed on the caller's thread, so some may be older than this listener.
-        listener.send(Signal::CheckAll);
-        state.listeners.retain(|_, listener| !listener.is_closed());
-        state.listeners.insert(listener.instance(), listener);
+        self.0.lock().listeners.add(listener);
     }
 
     async fn inspect(&self, name: &str) -> Result<Inspection, StoreError> {

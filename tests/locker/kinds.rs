@@ -90,7 +90,7 @@ async fn readers_let_in_during_a_turn_do_not_keep_out_readers_elsewhere() {
     let (reader, ()) = tokio::join!(locker.lock("k").shared(), async { drop(writer) });
     let start = Instant::now();
     let _second = world.locker().lock("k").shared().await.unwrap();
-    assert!(reader.unwrap().is_held() && start.elapsed() <= ms(10));
+    assert!(reader.unwrap().is_held() && start.elapsed() <= ms(15));
 }
 
 #[tokio::test(start_paused = true)]

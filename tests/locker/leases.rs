@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use tokio::time::{Instant, advance, sleep};
+use tokio::time::{Instant, advance, sleep, timeout};
 use tower_lock::{Error, Lease, Settings, store::Action};
 
 use crate::world::{World, ms, queue, secs};
@@ -126,4 +126,36 @@ async fn work_that_outlives_its_hold_is_told() {
     drop(guard);
     sleep(ms(1)).await;
     assert!(work.is_finished());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hold_rides_out_a_stall_of_half_its_lease_right_after_a_hand_off() {
+    let world = World::default();
+    let guard = world.locker().lock("k").await.unwrap();
+    let waiter = queue(world.locker().lock("k")).await;
+    sleep(secs(2)).await;
+    drop(guard);
+    let guard = waiter.await.unwrap().unwrap();
+    world.store.set_down(true);
+    sleep(secs(5)).await;
+    world.store.set_down(false);
+    sleep(secs(20)).await;
+    assert!(guard.is_held());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_set_does_not_enter_on_a_key_that_has_less_than_half_its_lease_left() {
+    let world = World::default();
+    let locker = world.locker_with(Settings::new().wait(secs(60)));
+    let blocker = locker.lock("b").await.unwrap();
+    let mut set = Box::pin(locker.lock_all(["a", "b"]).into_future());
+    assert!(timeout(ms(10), &mut set).await.is_err());
+    drop(blocker);
+    // The set has both keys, but its task is slow to notice.
+    sleep(ms(10)).await;
+    world.store.set_down(true);
+    sleep(secs(6)).await;
+    assert!(timeout(secs(1), &mut set).await.is_err(), "it entered with 4 s of 10 left");
+    world.store.set_down(false);
+    assert!(set.await.unwrap().is_held());
 }

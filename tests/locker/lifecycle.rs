@@ -77,9 +77,8 @@ async fn a_guard_releases_on_a_plain_thread_and_while_unwinding() {
 }
 
 #[test]
-fn a_locker_outlives_its_runtime_and_releases_in_the_next() {
-    let world = World::default();
-    let locker = world.locker();
+fn a_locker_on_a_paused_clock_moves_on_to_the_next_runtime() {
+    let locker = Locker::memory();
     let guard = paused_runtime().block_on(locker.lock("k").into_future()).unwrap();
     drop(guard);
     paused_runtime().block_on(async {
@@ -90,8 +89,9 @@ fn a_locker_outlives_its_runtime_and_releases_in_the_next() {
 }
 
 #[test]
-fn with_no_runtime_left_a_release_and_a_request_fail_instead_of_hanging() {
-    let (runtime, locker) = (paused_runtime(), World::default().locker());
+fn with_its_paused_runtime_gone_a_release_and_a_request_fail_instead_of_hanging() {
+    let runtime = paused_runtime();
+    let locker = runtime.block_on(async { World::default().locker() });
     let mut release = Box::pin(runtime.block_on(locker.lock("k").into_future()).unwrap().release());
     assert!((&mut release).now_or_never().is_none());
     drop(runtime);
@@ -114,4 +114,27 @@ async fn impossible_settings_and_urls_name_their_cause_and_no_password() {
     }
     let locker = Locker::connect(" Memory://\n").await.unwrap();
     assert!(matches!(locker.lock("k").permits(0).await, Err(Error::InvalidSettings(_))));
+}
+
+#[tokio::test]
+async fn the_memory_store_follows_a_clock_that_is_paused_after_its_first_use() {
+    let locker = Locker::memory();
+    let guard = locker.lock("k").await.unwrap();
+    tokio::time::pause();
+    sleep(secs(60)).await;
+    assert!(matches!(locker.lock("k").await, Err(Error::Busy)));
+    assert!(guard.is_held());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_holder_hears_that_a_shutdown_has_begun() {
+    let locker = World::default().locker();
+    let guard = locker.lock("k").await.unwrap();
+    assert!(locker.shutting_down().now_or_never().is_none());
+    let start = Instant::now();
+    tokio::join!(locker.shutdown(), async {
+        locker.shutting_down().await;
+        drop(guard);
+    });
+    assert_eq!(start.elapsed(), ms(2));
 }

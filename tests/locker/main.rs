@@ -1,9 +1,11 @@
-//! The locker's own logic, on the memory store and a paused clock.
+//! The locker's own logic, on the memory store and, unless threads block, a paused clock.
 
+mod blocking;
 mod keys;
 mod kinds;
 mod leases;
 mod lifecycle;
+mod overload;
 #[cfg(feature = "serde")]
 mod settings;
 mod turns;

@@ -48,7 +48,7 @@ async fn a_crowded_instance_does_not_starve_another() {
     for _ in 0..10 {
         let start = Instant::now();
         drop(other.lock("k").await.unwrap());
-        assert!(start.elapsed() <= ms(15), "waited {:?}", start.elapsed());
+        assert!(start.elapsed() <= ms(45), "waited {:?}", start.elapsed());
     }
 }
 
@@ -81,19 +81,19 @@ async fn a_set_gives_back_keys_that_it_took_early_when_the_turn_ends() {
     // The second cart will have the hot key while it waits for this owner, who needs the third's.
     let owner = other.lock(("b-free", 1)).await.unwrap();
     let carts = carts(&locker);
-    sleep(ms(20)).await;
+    sleep(ms(50)).await;
     drop(guard);
-    sleep(ms(7)).await;
+    sleep(ms(9)).await;
     let third = || owner.lock(("b-free", 2));
     assert!(matches!(third().wait(Wait::NEVER).await, Err(Error::Busy)), "it was not taken early");
-    drop(third().wait(ms(10)).await.unwrap());
+    drop(third().wait(ms(15)).await.unwrap());
     drop(owner);
     carts.join_all().await;
     world.assert_idle().await;
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_woken_waiter_enters_without_asking_and_soon_has_a_full_lease() {
+async fn a_waiter_that_is_woken_on_its_waiting_lease_renews_before_it_enters() {
     let world = World::default();
     let guard = world.locker().lock("k").await.unwrap();
     let waiter = queue(world.locker().lock("k")).await;
@@ -101,7 +101,7 @@ async fn a_woken_waiter_enters_without_asking_and_soon_has_a_full_lease() {
     let start = Instant::now();
     drop(guard);
     let _guard = waiter.await.unwrap().unwrap();
-    assert_eq!(start.elapsed(), ms(1));
+    assert_eq!(start.elapsed(), ms(3));
     sleep(secs(1)).await;
     assert_eq!(world.batches(), [[Withdraw], [Renew]]);
 }

@@ -58,7 +58,7 @@ async fn a_store_that_is_down_or_silent_is_not_busy_and_recovers() {
     world.delay_replies(secs(3600));
     let start = Instant::now();
     assert!(matches!(locker.lock("other").wait(ms(300)).await, Err(Error::Unavailable(_))));
-    assert_eq!(start.elapsed(), ms(300));
+    assert_eq!(start.elapsed(), secs(2), "the first answer has `store_timeout`");
     world.delay_replies(Duration::ZERO);
     sleep(secs(3)).await;
     world.assert_idle().await;
@@ -176,4 +176,80 @@ async fn a_set_that_does_not_wait_is_refused_only_once_its_other_keys_are_free()
     let refused = world.locker().lock_all(["a", "b", "c"]).wait(Wait::NEVER).await;
     assert!(matches!(refused, Err(Error::Busy)));
     assert_eq!(world.store.keys_in_use(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn any_wait_gets_a_free_key_as_no_wait_does() {
+    let world = World::with_round_trip(ms(20));
+    let locker = world.locker();
+    for wait in [0, 1, 5, 19, 21, 39].map(ms) {
+        let requests = [
+            locker.lock("k"),
+            locker.lock("k").strict_order(),
+            locker.lock("k").permits(2),
+            locker.lock_all(["j", "k", "l"]),
+        ];
+        for request in requests {
+            let outcome = request.wait(wait).await;
+            assert!(outcome.is_ok(), "{wait:?}: {outcome:?}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_short_wait_is_not_refused_because_of_a_release_on_its_way() {
+    let world = World::default();
+    let locker = world.locker();
+    let guard = locker.lock("k").await.unwrap();
+    world.delay_requests(ms(50));
+    drop(guard);
+    sleep(ms(1)).await;
+    world.delay_requests(Duration::ZERO);
+    assert!(locker.lock("k").wait(ms(5)).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_whose_key_is_on_its_way_is_let_in_after_its_wait() {
+    let world = World::with_round_trip(ms(20));
+    let guard = world.locker().lock("k").await.unwrap();
+    let waiter = tokio::spawn(world.locker().lock("k").wait(ms(100)).into_future());
+    sleep(ms(75)).await;
+    drop(guard);
+    assert!(waiter.await.unwrap().is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_leaves_little_work_and_does_not_hold_up_a_shutdown() {
+    let world = World::default();
+    let locker = world.locker();
+    world.store.set_down(true);
+    let requests = (0..20_000).map(|id| locker.try_lock(("k", id)).into_future());
+    assert!(requests.collect::<JoinSet<_>>().join_all().await.iter().all(Result::is_err));
+    sleep(ms(500)).await;
+    world.batches();
+    sleep(secs(5)).await;
+    let retries = world.batches().concat().len();
+    assert!(retries < 50, "{retries} withdrawals were sent again");
+
+    let start = Instant::now();
+    locker.shutdown().await;
+    assert!(start.elapsed() < ms(100), "the shutdown took {:?}", start.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn claims_that_reached_the_store_as_an_outage_began_are_withdrawn_after_it() {
+    let world = World::default();
+    let locker = world.locker_with(Settings::new().store_timeout(ms(100)));
+    world.delay_replies(secs(3600));
+    let requests: JoinSet<_> =
+        (0..500).map(|id| locker.try_lock(("k", id)).into_future()).collect();
+    sleep(ms(5)).await;
+    world.store.set_down(true);
+    requests.join_all().await;
+    sleep(secs(1)).await;
+    assert_eq!(world.store.keys_in_use(), 500);
+    world.delay_replies(Duration::ZERO);
+    world.store.set_down(false);
+    sleep(ms(700)).await;
+    world.assert_idle().await;
 }

@@ -30,16 +30,27 @@ pub async fn queue(request: Acquire) -> JoinHandle<Result<Guard, Error>> {
 pub struct World {
     pub store: MemoryStore,
     batches: Arc<Mutex<Vec<Vec<Action>>>>,
+    request_delay: Arc<Mutex<Duration>>,
     reply_delay: Arc<Mutex<Duration>>,
+    /// Added to each direction, and to wake-ups.
+    distance: Duration,
 }
 
 impl World {
+    pub fn with_round_trip(round_trip: Duration) -> Self {
+        Self { distance: round_trip / 2 - ms(1), ..Self::default() }
+    }
+
     pub fn locker(&self) -> Locker {
         self.locker_with(Settings::new())
     }
 
     pub fn locker_with(&self, settings: Settings) -> Locker {
         settings.build(self.clone()).unwrap()
+    }
+
+    pub fn delay_requests(&self, delay: Duration) {
+        *self.request_delay.lock().unwrap() = delay;
     }
 
     pub fn delay_replies(&self, delay: Duration) {
@@ -68,15 +79,27 @@ impl Store for World {
 
     async fn apply(&self, batch: &[Op]) -> Result<Vec<Result<Reply, StoreError>>, StoreError> {
         self.batches.lock().unwrap().push(batch.iter().map(|op| op.action).collect());
-        let delay = ms(1) + *self.reply_delay.lock().unwrap();
-        sleep(ms(1)).await;
+        let delay = ms(1) + self.distance + *self.reply_delay.lock().unwrap();
+        let on_its_way = ms(1) + self.distance + *self.request_delay.lock().unwrap();
+        sleep(on_its_way).await;
         let replies = self.store.apply(batch).await;
         sleep(delay).await;
         replies
     }
 
     async fn listen(&self, listener: Listener) {
-        self.store.listen(listener).await;
+        if self.distance.is_zero() {
+            return self.store.listen(listener).await;
+        }
+        let (near_store, mut signals) = Listener::new(listener.instance(), listener.lease());
+        self.store.listen(near_store).await;
+        while let Some(signal) = signals.recv().await {
+            let (listener, delay) = (listener.clone(), ms(1) + self.distance);
+            tokio::spawn(async move {
+                sleep(delay).await;
+                listener.send(signal);
+            });
+        }
     }
 
     async fn inspect(&self, name: &str) -> Result<Inspection, StoreError> {

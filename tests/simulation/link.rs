@@ -1,13 +1,15 @@
 //! A network between one locker and the memory store, which delays, loses and repeats messages.
 
 use std::{
+    collections::HashMap,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use tokio::{sync::oneshot, time::sleep};
 use tower_lock::store::{
-    Capabilities, Inspection, Listener, MemoryStore, Op, Reply, Store, StoreError, async_trait,
+    Action, Capabilities, ClaimId, Inspection, Listener, MemoryStore, Op, Reply, Signal, Store,
+    StoreError, async_trait,
 };
 
 /// The longest that a message is on its way.
@@ -26,6 +28,8 @@ pub struct Link {
     store: MemoryStore,
     capabilities: Capabilities,
     weather: Arc<Mutex<Weather>>,
+    /// How each claim was queued, if this link gives a full lease with the grant.
+    queued: Option<Arc<Mutex<HashMap<ClaimId, Op>>>>,
 }
 
 impl Link {
@@ -34,11 +38,24 @@ impl Link {
         capabilities.queues = queues;
         capabilities.max_batch = fastrand::choice([1, 3, 128]).unwrap();
         capabilities.max_in_flight = fastrand::choice([2, 64, 64]).unwrap();
-        Self { store: store.clone(), capabilities, weather: Arc::new(Mutex::new(weather)) }
+        let (weather, queued) =
+            (Arc::new(Mutex::new(weather)), fastrand::bool().then(Arc::default));
+        Self { store: store.clone(), capabilities, weather, queued }
     }
 
     pub fn set(&self, weather: Weather) {
         *self.weather.lock().unwrap() = weather;
+    }
+
+    /// Lengthens the lease of a claim that has just been granted, and says so.
+    fn with_full_lease(&self, signal: &Signal) -> Option<Signal> {
+        let &Signal::Granted { claim, .. } = signal else { return None };
+        let mut renewal = self.queued.as_ref()?.lock().unwrap().get(&claim)?.clone();
+        renewal.action = Action::Renew;
+        let Ok(Reply::Granted { grant, valid_for }) = self.store.apply_now(&renewal) else {
+            return None;
+        };
+        Some(Signal::Leased { claim, grant, valid_for })
     }
 
     /// When each copy of a message arrives: none if it is lost, two if it is repeated.
@@ -67,6 +84,10 @@ impl Store for Link {
     }
 
     async fn apply(&self, batch: &[Op]) -> Result<Vec<Result<Reply, StoreError>>, StoreError> {
+        if let Some(queued) = &self.queued {
+            let placed = batch.iter().filter(|op| op.action == Action::Queue);
+            queued.lock().unwrap().extend(placed.map(|op| (op.claim, op.clone())));
+        }
         let (answer, answered) = oneshot::channel();
         let mut answer = Some(answer);
         for delay in self.arrivals() {
@@ -92,6 +113,7 @@ impl Store for Link {
         let (near_store, mut signals) = Listener::new(listener.instance(), listener.lease());
         self.store.listen(near_store).await;
         while let Some(signal) = signals.recv().await {
+            let signal = self.with_full_lease(&signal).unwrap_or(signal);
             for delay in self.arrivals() {
                 let (listener, signal) = (listener.clone(), signal.clone());
                 tokio::spawn(async move {

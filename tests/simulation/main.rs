@@ -1,6 +1,8 @@
 //! Several lockers on a paused clock, through random mixes of every kind of lock, cancellations,
 //! crashes, partitions, and delayed, lost and repeated messages.
 //!
+//! In a debug build the locker checks its table's invariants after every step.
+//!
 //! `SIMULATION_SEEDS=100000` runs more seeds, and `SIMULATION_FIRST_SEED` starts at another.
 
 mod link;
@@ -13,17 +15,15 @@ use tokio::{
     task::JoinSet,
     time::{Instant, sleep, timeout},
 };
-use tower_lock::{Acquire, Error, Lease, Locker, Mode, Settings, Wait, store::MemoryStore};
+use tower_lock::{Error, Guard, Lease, Locker, Mode, Options, Settings, store::MemoryStore};
 
 use crate::{
     link::{LONGEST_DELAY, Link, Weather},
-    referee::Referee,
+    referee::{Referee, assert_assured},
 };
 
 const LONGEST_LEASE: Duration = Duration::from_secs(2);
 const STORE_TIMEOUT: Duration = Duration::from_millis(400);
-/// The question, and for a refused set the release of its other keys.
-const NO_WAIT_LIMIT: Duration = STORE_TIMEOUT.saturating_add(LONGEST_LEASE);
 
 #[test]
 fn every_seed_keeps_the_promises() {
@@ -42,11 +42,17 @@ fn every_seed_keeps_the_promises() {
 #[derive(Clone)]
 struct Client {
     locker: Locker,
+    store: MemoryStore,
     referee: Referee,
     keys: u8,
     can_be_strict: bool,
     /// Mostly asks for key 0 and two of many others, always on the same terms.
     has_carts: bool,
+}
+
+struct Terms {
+    keys: Vec<(&'static str, u8)>,
+    options: Options,
 }
 
 async fn simulate() {
@@ -55,8 +61,10 @@ async fn simulate() {
     let rough = Weather::Rough(fastrand::choice([0.01, 0.05, 0.2]).unwrap());
     let settings = Settings::new().store_timeout(STORE_TIMEOUT);
     let (can_be_strict, has_carts) = (queues, fastrand::u8(..4) == 0);
-    let client =
-        |locker| Client { locker, referee: referee.clone(), keys, can_be_strict, has_carts };
+    let client = |locker| {
+        let (store, referee) = (store.clone(), referee.clone());
+        Client { locker, store, referee, keys, can_be_strict, has_carts }
+    };
     let links: Vec<_> =
         (0..fastrand::u8(2..=3)).map(|_| Link::new(&store, queues, rough)).collect();
     let mut clients: Vec<_> =
@@ -70,6 +78,12 @@ async fn simulate() {
     links[1].set(Weather::Cut);
     sleep(LONGEST_LEASE.mul_f64(fastrand::f64().powi(3) * 1.5)).await;
     links[1].set(rough);
+    if fastrand::u8(..4) == 0 {
+        // The store stalls for everyone.
+        links.iter().for_each(|link| link.set(Weather::Cut));
+        sleep(millis(0..1000)).await;
+        links.iter().for_each(|link| link.set(rough));
+    }
     let crashed = fastrand::bool().then(|| {
         links[0].set(Weather::Cut);
         (instances.remove(0), clients.remove(0))
@@ -86,6 +100,11 @@ async fn simulate() {
     sleep(Duration::from_millis(100)).await;
     assert_eq!(store.keys_in_use(), 0, "a claim was left to expire");
 
+    for client in &clients {
+        let guard = client.enter(client.terms(), millis(0..3)).await;
+        guard.expect("a free key was refused").release().await.unwrap();
+    }
+
     drop(clients);
     referee.leave();
     sleep(Duration::from_millis(10)).await;
@@ -100,19 +119,25 @@ async fn finish(instances: Vec<JoinSet<()>>) {
 
 impl Client {
     fn spawn<F: Future<Output = ()> + Send + 'static>(&self, run: fn(Self) -> F) -> JoinSet<()> {
-        let clients = if self.has_carts { 5 } else { 3 };
+        let clients = if self.has_carts { 7 } else { 3 };
         (0..clients).map(|_| run(self.clone())).collect()
     }
 
     /// Requests may fail, but only in time, and no entry may break the rules.
     async fn storm(self) {
         for _ in 0..6 {
-            let wait = fastrand::choice([0, 20, 300, 3000, 3000]).map(Duration::from_millis);
+            let wait = fastrand::choice([0, 1, 20, 300, 3000, 3000]).map(Duration::from_millis);
             let (wait, asked_at) = (wait.unwrap(), Instant::now());
             let patience = if fastrand::u8(..5) == 0 { millis(0..20) } else { Duration::MAX };
-            let outcome = timeout(patience, self.request().wait(wait)).await;
-            let limit = if wait.is_zero() { NO_WAIT_LIMIT } else { wait };
-            assert!(asked_at.elapsed() <= limit + millis(2..3), "the wait was not bounded");
+            let terms = self.terms();
+            // A refused set that does not wait sees its other keys released first.
+            let extra = match wait.is_zero() {
+                true => LONGEST_LEASE,
+                false => STORE_TIMEOUT * u32::from(terms.options.strict_order),
+            };
+            let outcome = timeout(patience, self.enter(terms, wait)).await;
+            let limit = wait + STORE_TIMEOUT + extra + millis(2..3);
+            assert!(asked_at.elapsed() <= limit, "the wait was not bounded");
             match outcome {
                 Ok(Ok(guard)) => {
                     let long = fastrand::u8(..6) == 0;
@@ -128,33 +153,40 @@ impl Client {
     /// With a healthy store every request gets in, and stays in.
     async fn calm(self) {
         for _ in 0..3 {
-            let request = self.request().wait(Wait::up_to(Duration::from_secs(20)));
-            let guard = request.await.expect("no progress with a healthy store");
+            let guard = self.enter(self.terms(), Duration::from_secs(20)).await;
+            let guard = guard.expect("no progress with a healthy store");
             assert!(self.hold(guard, millis(0..6)).await, "a hold was lost with a healthy store");
         }
     }
 
-    fn request(&self) -> Acquire {
+    async fn enter(&self, Terms { keys, options }: Terms, wait: Duration) -> Result<Guard, Error> {
+        let guard = self.locker.lock_all(keys).options(options).wait(wait).await?;
+        assert_assured(&self.store, self.locker.instance(), &guard, options.lease.length());
+        Ok(guard)
+    }
+
+    fn terms(&self) -> Terms {
+        let mut options = self.locker.options();
         if self.has_carts && fastrand::u8(..6) > 0 {
             let any = || fastrand::u8(..12);
             let first = if fastrand::u8(..4) == 0 { any() } else { 0 };
-            let keys = [first, any(), any()].map(|id| ("key", id));
-            return self.locker.lock_all(keys).lease(LONGEST_LEASE);
+            options.lease = LONGEST_LEASE.into();
+            return Terms { keys: [first, any(), any()].map(|id| ("key", id)).into(), options };
         }
         let size = fastrand::choice([1, 1, 1, 2, 3]).unwrap();
-        let keys = (0..size).map(|_| ("key", fastrand::u8(..self.keys)));
+        let keys = (0..size).map(|_| ("key", fastrand::u8(..self.keys))).collect();
         let modes = [Mode::Exclusive, Mode::Exclusive, Mode::Shared, Mode::Permits(2)];
         let short = Duration::from_millis(300);
         let leases =
             [LONGEST_LEASE.into(), LONGEST_LEASE.into(), short.into(), Lease::fixed(short)];
-        let request = self.locker.lock_all(keys);
-        let request = request.mode(fastrand::choice(modes).unwrap());
-        let request = request.lease(fastrand::choice(leases).unwrap());
-        if self.can_be_strict && fastrand::u8(..6) == 0 { request.strict_order() } else { request }
+        options.mode = fastrand::choice(modes).unwrap();
+        options.lease = fastrand::choice(leases).unwrap();
+        options.strict_order = self.can_be_strict && fastrand::u8(..6) == 0;
+        Terms { keys, options }
     }
 
     /// Returns whether the hold lasted.
-    async fn hold(&self, guard: tower_lock::Guard, time: Duration) -> bool {
+    async fn hold(&self, guard: Guard, time: Duration) -> bool {
         self.referee.enter(&guard);
         if fastrand::u8(..6) == 0 {
             let again = guard.lock(guard.key()).mode(guard.mode()).await.expect("re-entry");

@@ -3,9 +3,14 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
-use tower_lock::{Hold, Key, Mode};
+use futures_util::FutureExt;
+use tower_lock::{
+    Hold, Key, Mode,
+    store::{InstanceId, MemoryStore, Store},
+};
 
 #[derive(Clone, Default)]
 pub struct Referee(Arc<Mutex<HashMap<Key, Record>>>);
@@ -43,5 +48,15 @@ impl Referee {
     /// Lets go of the holds, and with them of their lockers.
     pub fn leave(self) {
         self.0.lock().unwrap().clear();
+    }
+}
+
+/// Checks that the store itself keeps each key of a new hold for half its lease.
+pub fn assert_assured(store: &MemoryStore, instance: InstanceId, hold: &Hold, lease: Duration) {
+    for key in hold.keys() {
+        let seen = store.inspect(&format!("lock:{key}")).now_or_never().unwrap().unwrap();
+        let own = seen.holders.iter().filter(|holder| holder.instance == Some(instance));
+        let left = own.filter_map(|holder| holder.lease_left).max();
+        assert!(left >= Some(lease / 2), "`{key}` was entered with {left:?} of {lease:?} left");
     }
 }

@@ -1,36 +1,53 @@
-//! Every decision of a locker, as one state machine that does no I/O and is told the time.
+//! Every decision of a locker, as a state machine that does no I/O and is told the time.
 //!
-//! - A *ticket* is a request that waits. It has a *spot* in the queue of each key that it asks for.
-//! - A *lane* is the local state of one key: that queue, and the claims that serve it.
-//! - A *claim* is this instance's place on the key in the store. It belongs to the lane, not to a
-//!   ticket, so a request that gives up does not cost the instance its place.
+//! | Part | Is |
+//! |---|---|
+//! | [`request`] | A call that waits for its keys |
+//! | [`queue`] | The local state of one key: its [`waiters`], and the claims that serve them |
+//! | [`claim`] | This instance's place on a key in the store. The safety argument is there |
 //!
-//! Events (a request comes or goes, a hold ends, the store replies, a timer fires) change one of
-//! these and mark its lane. [`Table::settle`] then does for each marked lane whatever its state
-//! calls for. What the store must be told waits in the outbox, and what tasks must be told in
-//! [`Effects`].
+//! Each owns its state. A claim belongs to the queue and not to a request, so a request that gives
+//! up does not cost the instance its place. [`Table`] only connects the three: [`waiting`] and
+//! [`sets`] for requests, [`serving`] for queues, [`exchange`] for claims.
+//!
+//! An event (a request comes or goes, a hold ends, the store replies, a timer fires) changes one
+//! part and marks its queue. [`Table::catch_up`] then does for each marked queue whatever its state
+//! calls for. What the store must be told waits in the outbox of [`claims`], and what tasks must be
+//! told in [`Effects`].
 
 mod claim;
+mod claims;
 mod exchange;
-mod lane;
-mod look_ahead;
+mod health;
+mod index;
+mod invariants;
+mod pace;
 mod queue;
-mod ticket;
+mod request;
+mod serving;
+mod sets;
+mod term;
 mod timers;
 mod turn;
+mod waiters;
+mod waiting;
 
-use std::{collections::VecDeque, hash::RandomState, sync::Arc, task::Waker, time::Duration};
+use std::{collections::VecDeque, sync::Arc, task::Waker, time::Duration};
 
-use hashbrown::HashTable;
-use slab::Slab;
 use smallvec::SmallVec;
 
-use self::{
-    claim::Claim, exchange::Outbox, lane::Lane, queue::Spot, ticket::Ticket, timers::Timers,
-};
 pub(super) use self::{
-    exchange::Receipt,
-    ticket::{Admission, Admissions},
+    claim::Message,
+    index::{ClaimIndex, RequestIndex},
+    request::{Access, Accesses},
+};
+use self::{
+    claims::Claims,
+    health::Health,
+    index::Arena,
+    queue::Queues,
+    request::Request,
+    timers::{Owner, Timers},
 };
 use super::{Error, Settings, clock::Moment, telemetry::Event, validity::Validity};
 use crate::store::{Capabilities, InstanceId, StoreError};
@@ -42,37 +59,37 @@ const SPARE_ROOM: usize = 4096;
 pub(super) type Confirm = tokio::sync::oneshot::Sender<StoreError>;
 
 pub(super) struct Table {
-    instance: InstanceId,
+    limits: Limits,
     store_queues: bool,
-    store_timeout: Duration,
-    max_waiters_per_key: usize,
-    max_waiters: usize,
-
     now: Moment,
-    closed: bool,
-    failing_until: Option<Moment>,
-    claims_made: u64,
+    is_closed: bool,
     random: fastrand::Rng,
 
-    tickets: Slab<Ticket>,
-    spots: Slab<Spot>,
-    claims: Slab<Claim>,
-    lanes: Slab<Lane>,
-    lanes_by_name: HashTable<usize>,
-    hasher: RandomState,
+    requests: Arena<RequestIndex, Request>,
+    arrivals: u64,
+    queues: Queues,
+    claims: Claims,
+    /// Shared claims and permits that may have room. A queue looks after its exclusive claim.
+    vacant: VecDeque<ClaimIndex>,
+    /// How many withdrawals have not been answered once.
+    releasing: usize,
 
-    marked: VecDeque<usize>,
-    /// Granted claims that may have room for their queue. A lane looks after its exclusive one.
-    vacant: VecDeque<usize>,
     timers: Timers,
-    outbox: Outbox,
+    health: Health,
     effects: Effects,
+}
+
+struct Limits {
+    store_timeout: Duration,
+    waiters_per_key: usize,
+    waiters: usize,
 }
 
 /// What must happen once the table is unlocked, because it runs other people's code.
 #[derive(Default)]
 pub(super) struct Effects {
     pub wakers: SmallVec<[Waker; 1]>,
+    pub unused_wakers: Vec<Waker>,
     pub cut_short: Vec<Arc<Validity>>,
     pub confirmations: Vec<(Confirm, Option<StoreError>)>,
     pub events: Vec<Event>,
@@ -81,26 +98,23 @@ pub(super) struct Effects {
 impl Table {
     pub fn new(instance: InstanceId, settings: &Settings, store: &Capabilities) -> Self {
         Self {
-            instance,
+            limits: Limits {
+                store_timeout: settings.store_timeout,
+                waiters_per_key: settings.max_waiters_per_key,
+                waiters: settings.max_waiters,
+            },
             store_queues: store.queues,
-            store_timeout: settings.store_timeout,
-            max_waiters_per_key: settings.max_waiters_per_key,
-            max_waiters: settings.max_waiters,
             now: Moment::START,
-            closed: false,
-            failing_until: None,
-            claims_made: 0,
+            is_closed: false,
             random: fastrand::Rng::new(),
-            tickets: Slab::new(),
-            spots: Slab::new(),
-            claims: Slab::new(),
-            lanes: Slab::new(),
-            lanes_by_name: HashTable::new(),
-            hasher: RandomState::new(),
-            marked: VecDeque::new(),
+            requests: Arena::default(),
+            arrivals: 0,
+            queues: Queues::default(),
+            claims: Claims::new(instance),
             vacant: VecDeque::new(),
+            releasing: 0,
             timers: Timers::default(),
-            outbox: Outbox::default(),
+            health: Health::default(),
             effects: Effects::default(),
         }
     }
@@ -113,22 +127,39 @@ impl Table {
         self.now = now;
     }
 
-    /// Brings every marked lane up to date.
-    pub fn settle(&mut self) {
+    /// Brings every marked queue up to date.
+    pub fn catch_up(&mut self) {
         loop {
             if let Some(claim) = self.vacant.pop_front() {
                 self.serve(claim);
-            } else if let Some(lane) = self.marked.pop_front() {
-                self.advance(lane);
+            } else if let Some(queue) = self.queues.next_marked() {
+                self.tend(queue);
             } else {
                 return;
             }
         }
     }
 
+    pub fn next_timer(&self) -> Option<Moment> {
+        self.timers.next()
+    }
+
+    pub fn fire_timers(&mut self) {
+        let now = self.now;
+        while let Some(owner) = self.timers.pop_due(now) {
+            match owner {
+                Owner::Claim(claim) => self.advance_claim(claim, |claim| claim.on_timer(now)),
+                Owner::Request(request) => self.on_request_timer(request),
+                Owner::Strays => self.probe_with_a_stray(),
+            }
+            self.catch_up();
+        }
+    }
+
     pub fn take_effects(&mut self) -> Option<Effects> {
-        let Effects { wakers, cut_short, confirmations, events } = &self.effects;
+        let Effects { wakers, unused_wakers, cut_short, confirmations, events } = &self.effects;
         let none = wakers.is_empty()
+            && unused_wakers.is_empty()
             && cut_short.is_empty()
             && confirmations.is_empty()
             && events.is_empty();
@@ -137,39 +168,47 @@ impl Table {
 
     /// Refuses the requests that wait and those to come, except on behalf of running holds.
     pub fn close(&mut self) {
-        self.closed = true;
-        self.fail_tickets(|ticket| !ticket.nested, &Error::ShuttingDown);
+        self.is_closed = true;
+        self.refuse_requests(|request| !request.is_nested);
+        self.retry_strays();
     }
 
     /// Ends whatever [`Self::close`] left running.
     pub fn abandon(&mut self) {
-        self.fail_tickets(|_| true, &Error::ShuttingDown);
-        for claim in self.claim_indices() {
-            self.lose(claim, "the locker shut down");
+        self.refuse_requests(|_| true);
+        let now = self.now;
+        for claim in self.claims.all().indices() {
+            self.advance_claim(claim, |claim| claim.lose("the locker shut down", now));
         }
     }
 
-    pub fn is_closed(&self) -> bool {
-        self.closed
+    /// Whether the table is closed, and has nothing left to do. It then stays so.
+    pub fn is_finished(&self) -> bool {
+        self.is_closed && self.queues.all().is_empty()
     }
 
-    /// Whether the table is closed, and has nothing left to do.
-    pub fn is_finished(&self) -> bool {
-        self.closed && self.lanes.is_empty()
+    /// Whether the store has yet to answer a release for the first time.
+    pub fn is_releasing(&self) -> bool {
+        self.releasing > 0
     }
 
     /// Gives back the memory that a burst left unused.
     pub fn shrink(&mut self) {
-        if self.tickets.is_empty() && self.tickets.capacity() > SPARE_ROOM {
-            (self.tickets, self.spots) = Default::default();
+        if self.requests.is_empty() && self.requests.capacity() > SPARE_ROOM {
+            self.requests = Arena::default();
         }
-        if self.lanes.is_empty() && self.claims.capacity().max(self.lanes.capacity()) > SPARE_ROOM {
-            (self.claims, self.lanes, self.lanes_by_name) = Default::default();
-            (self.marked, self.outbox) = Default::default();
+        let room = self.claims.all().capacity().max(self.queues.all().capacity());
+        if self.queues.all().is_empty() && room > SPARE_ROOM {
+            self.claims.shrink();
+            (self.queues, self.timers) = Default::default();
         }
     }
 
-    fn claim_indices(&self) -> Vec<usize> {
-        self.claims.iter().map(|(index, _)| index).collect()
+    fn refuse_requests(&mut self, which: impl Fn(&Request) -> bool) {
+        for request in self.requests.indices() {
+            if which(&self.requests[request]) {
+                self.fail(request, Error::ShuttingDown);
+            }
+        }
     }
 }

@@ -1,110 +1,248 @@
-//! A first-in, first-out list from which any entry can leave in constant time.
+//! The local state of each key in use.
+//!
+//! However many wait in a queue, it asks the store with one claim (or one for each permit), on the
+//! terms of the request at the front. A request in strict order gets a queue to itself, and with it
+//! a place of its own in the store.
 
-use slab::Slab;
+use std::{
+    collections::VecDeque,
+    hash::{BuildHasher, RandomState},
+    ops,
+};
 
-/// One ticket's place in the queue of one key.
-pub(super) struct Spot {
-    pub ticket: usize,
-    /// Which of the ticket's keys this is.
-    pub part: usize,
-    /// Stays only until it is known whether the key is free.
-    pub is_try: bool,
-    /// Waits if the key is taken, so it may as well ask for a place in the store's line.
-    pub would_wait: bool,
-    pub heard: Heard,
-    previous: Option<usize>,
-    next: Option<usize>,
-}
+use hashbrown::HashTable;
+use smallvec::SmallVec;
+use smol_str::SmolStr;
 
-impl Spot {
-    pub fn new(ticket: usize, part: usize, is_try: bool, would_wait: bool) -> Self {
-        Self { ticket, part, is_try, would_wait, heard: Heard::Nothing, previous: None, next: None }
-    }
-}
+use super::{
+    claim::{Placement, Role, Surroundings},
+    index::{Arena, ClaimIndex, QueueIndex},
+    waiters::{Patience, Waiters},
+};
 
-/// What has passed between lane and store since a try arrived. An older answer does not refuse it.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(super) enum Heard {
-    Nothing,
-    Question,
-    Refusal,
-}
+/// How often a queue gives up its place in the store because the front request left and the next
+/// has other terms. Under overload the front leaves all the time, and it would never get in.
+const MAX_CHANGES_OF_TERMS: u8 = 3;
 
-/// The ends of a list whose entries live in a slab that all lanes share.
-#[derive(Default)]
 pub(super) struct Queue {
-    first: Option<usize>,
-    last: Option<usize>,
-    len: usize,
-    tries: usize,
+    pub waiters: Waiters,
+    name: SmolStr,
+    resource: &'static str,
+    kind: Kind,
+    /// Claims that are not granted yet, oldest first.
+    asking: SmallVec<[ClaimIndex; 4]>,
+    /// The granted exclusive claim. While there is one, the queue asks for no other.
+    exclusive: Option<ClaimIndex>,
+    changes_of_terms: u8,
+    withdrawals_begun: u32,
+    withdrawals_answered: u32,
+    /// Requests, claims and private queues that refer to this one. It ends with the last.
+    users: u32,
+    /// Requests that ask for this key, whether or not they are among the waiters just now.
+    demand: u32,
+    is_marked: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Common { hash: u64 },
+    Private { common: QueueIndex },
+}
+
+/// Every queue, and which of them have changed since they were last looked at.
+#[derive(Default)]
+pub(super) struct Queues {
+    all: Arena<QueueIndex, Queue>,
+    by_name: HashTable<QueueIndex>,
+    hasher: RandomState,
+    marked: VecDeque<QueueIndex>,
 }
 
 impl Queue {
-    pub fn first(&self) -> Option<usize> {
-        self.first
-    }
-
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    pub fn has_tries(&self) -> bool {
-        self.tries > 0
-    }
-
-    pub fn push(&mut self, spots: &mut Slab<Spot>, spot: Spot) -> usize {
-        self.tries += usize::from(spot.is_try);
-        let spot = spots.insert(Spot { previous: self.last, ..spot });
-        match self.last.replace(spot) {
-            Some(previous) => spots[previous].next = Some(spot),
-            None => self.first = Some(spot),
+    fn new(name: &SmolStr, resource: &'static str, kind: Kind) -> Self {
+        Self {
+            waiters: Waiters::default(),
+            name: name.clone(),
+            resource,
+            kind,
+            asking: SmallVec::new(),
+            exclusive: None,
+            changes_of_terms: 0,
+            withdrawals_begun: 0,
+            withdrawals_answered: 0,
+            users: 0,
+            demand: 0,
+            is_marked: false,
         }
-        self.len += 1;
-        spot
     }
 
-    pub fn remove(&mut self, spots: &mut Slab<Spot>, spot: usize) -> Spot {
-        let spot = spots.remove(spot);
-        match spot.previous {
-            Some(previous) => spots[previous].next = spot.next,
-            None => self.first = spot.next,
+    pub fn name(&self) -> &SmolStr {
+        &self.name
+    }
+
+    pub fn resource(&self) -> &'static str {
+        self.resource
+    }
+
+    pub fn asking(&self) -> &[ClaimIndex] {
+        &self.asking
+    }
+
+    pub fn exclusive(&self) -> Option<ClaimIndex> {
+        self.exclusive
+    }
+
+    pub fn users(&self) -> u32 {
+        self.users
+    }
+
+    /// The common queue that this private one counts as a user of.
+    pub fn common(&self) -> Option<QueueIndex> {
+        if let Kind::Private { common } = self.kind { Some(common) } else { None }
+    }
+
+    pub fn surroundings(&self, store_queues: bool) -> Surroundings {
+        let front = self.waiters.front().map(|front| front.patience);
+        let placement = match self.waiters.waiting().next().map(|it| it.patience).or(front) {
+            None | Some(Patience::GivesUp) => Placement::LastTry,
+            Some(_) if !store_queues => Placement::Poll,
+            Some(Patience::Waits | Patience::Probes { is_lowest: true }) => Placement::Queue,
+            Some(Patience::Probes { is_lowest: false }) => Placement::Probe,
+        };
+        Surroundings {
+            placement,
+            front_gives_up: front == Some(Patience::GivesUp),
+            joins: self.waiters.joins(),
+            withdrawals_begun: self.withdrawals_begun,
+            withdrawals_answered: self.withdrawals_answered,
+            is_one_of_several: self.common().is_some(),
         }
-        match spot.next {
-            Some(next) => spots[next].previous = spot.previous,
-            None => self.last = spot.previous,
-        }
-        self.len -= 1;
-        self.tries -= usize::from(spot.is_try);
-        spot
     }
 
-    /// Turns a try into a spot that waits.
-    pub fn stay(&mut self, spots: &mut Slab<Spot>, spot: usize) {
-        self.tries -= usize::from(std::mem::take(&mut spots[spot].is_try));
-        spots[spot].would_wait = true;
+    /// Whether the queue may give up its place in the store's line once more.
+    pub fn allow_change_of_terms(&mut self) -> bool {
+        let is_allowed = self.changes_of_terms < MAX_CHANGES_OF_TERMS;
+        self.changes_of_terms += u8::from(is_allowed);
+        is_allowed
     }
 
-    /// Moves the spots that have heard `before` on to `now`.
-    pub fn hear(&self, spots: &mut Slab<Spot>, before: Heard, now: Heard) {
-        let mut cursor = self.last.filter(|_| self.has_tries());
-        while let Some(spot) = cursor.map(|spot| &mut spots[spot])
-            && spot.heard < now
-        {
-            if spot.heard == before {
-                spot.heard = now;
+    pub fn reset_changes_of_terms(&mut self) {
+        self.changes_of_terms = 0;
+    }
+
+    /// Keeps the books on a claim that went from one role to another. A new one was `Gone`.
+    pub fn on_new_role(&mut self, claim: ClaimIndex, old: Role, new: Role) {
+        match old {
+            Role::Gone => self.users += 1,
+            Role::Asking => {
+                let position = self.asking.iter().rposition(|&asking| asking == claim);
+                self.asking.remove(position.expect("asking claims are listed"));
             }
-            cursor = spot.previous;
+            Role::Exclusive => _ = self.exclusive.take_if(|exclusive| *exclusive == claim),
+            Role::Releasing => {
+                self.withdrawals_answered = self.withdrawals_answered.wrapping_add(1)
+            }
+            Role::Partial | Role::Lost | Role::Lingering => {}
+        }
+        match new {
+            Role::Gone => self.users -= 1,
+            Role::Asking => self.asking.push(claim),
+            Role::Exclusive => (self.exclusive, self.changes_of_terms) = (Some(claim), 0),
+            Role::Partial => self.changes_of_terms = 0,
+            Role::Releasing => self.withdrawals_begun = self.withdrawals_begun.wrapping_add(1),
+            Role::Lost | Role::Lingering => {}
+        }
+    }
+}
+
+impl Queues {
+    /// Counts a request that asks for this key, and returns its queue.
+    pub fn attach(&mut self, name: &SmolStr, resource: &'static str, private: bool) -> QueueIndex {
+        let hash = self.hasher.hash_one(name.as_str());
+        let common = self.find_hashed(hash, name).unwrap_or_else(|| {
+            let queue = self.all.insert(Queue::new(name, resource, Kind::Common { hash }));
+            self.by_name.insert_unique(hash, queue, |&queue| match self.all[queue].kind {
+                Kind::Common { hash } => hash,
+                Kind::Private { .. } => unreachable!("private queues are not indexed"),
+            });
+            queue
+        });
+        self.all[common].demand += 1;
+        self.all[common].users += 1;
+        if !private {
+            return common;
+        }
+        self.all.insert(Queue { users: 1, ..Queue::new(name, resource, Kind::Private { common }) })
+    }
+
+    /// Undoes [`Self::attach`].
+    pub fn detach(&mut self, queue: QueueIndex) {
+        let common = self.all[queue].common().unwrap_or(queue);
+        self.all[common].demand -= 1;
+        self.drop_user(queue);
+    }
+
+    /// How many requests ask for this queue's key.
+    pub fn demand(&self, queue: QueueIndex) -> usize {
+        self.all[self.all[queue].common().unwrap_or(queue)].demand as usize
+    }
+
+    pub fn find(&self, name: &str) -> Option<QueueIndex> {
+        self.find_hashed(self.hasher.hash_one(name), name)
+    }
+
+    /// Has [`Self::next_marked`] return this queue.
+    pub fn mark(&mut self, queue: QueueIndex) {
+        if !std::mem::replace(&mut self.all[queue].is_marked, true) {
+            self.marked.push_back(queue);
         }
     }
 
-    pub fn iter(&self, spots: &Slab<Spot>) -> impl Iterator<Item = usize> {
-        std::iter::successors(self.first, |&spot| spots[spot].next)
+    /// The next queue that has changed. Those that nothing refers to any more are removed.
+    pub fn next_marked(&mut self) -> Option<QueueIndex> {
+        loop {
+            let index = self.marked.pop_front()?;
+            let queue = &mut self.all[index];
+            queue.is_marked = false;
+            if queue.users > 0 {
+                return Some(index);
+            }
+            match self.all.remove(index).kind {
+                Kind::Common { hash } => {
+                    let entry = self.by_name.find_entry(hash, |&queue| queue == index);
+                    entry.expect("common queues are indexed").remove();
+                }
+                Kind::Private { common } => self.drop_user(common),
+            }
+        }
     }
 
-    /// The tries, last first. They do not stay long, so they are all near the end.
-    pub fn tries(&self, spots: &Slab<Spot>) -> impl Iterator<Item = usize> {
-        std::iter::successors(self.last, |&spot| spots[spot].previous)
-            .filter(|&spot| spots[spot].is_try)
-            .take(self.tries)
+    pub fn all(&self) -> &Arena<QueueIndex, Queue> {
+        &self.all
+    }
+
+    fn find_hashed(&self, hash: u64, name: &str) -> Option<QueueIndex> {
+        self.by_name.find(hash, |&queue| self.all[queue].name == name).copied()
+    }
+
+    fn drop_user(&mut self, queue: QueueIndex) {
+        self.all[queue].users -= 1;
+        if self.all[queue].users == 0 {
+            self.mark(queue);
+        }
+    }
+}
+
+impl ops::Index<QueueIndex> for Queues {
+    type Output = Queue;
+
+    fn index(&self, queue: QueueIndex) -> &Queue {
+        &self.all[queue]
+    }
+}
+
+impl ops::IndexMut<QueueIndex> for Queues {
+    fn index_mut(&mut self, queue: QueueIndex) -> &mut Queue {
+        &mut self.all[queue]
     }
 }

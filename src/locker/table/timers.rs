@@ -1,99 +1,104 @@
-//! When the table must next look at a claim or a ticket.
+//! When the table must next look at a claim or a request.
 //!
 //! Nearly all of them end long before their timer is due. So a new timer is only noted, and those
-//! whose owner is still there are sorted in when the earliest is due or the notes have piled up.
+//! that are still set are sorted in when the earliest is due or the notes have piled up.
 
 use std::collections::BTreeSet;
 
-use super::Table;
+use super::index::{ClaimIndex, RequestIndex};
 use crate::locker::clock::Moment;
 
 const MAX_NOTES: usize = 2048;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Owner {
-    // First, so that a claim's last retry is made before a ticket that is due with it gives up.
-    Claim(usize),
-    Ticket(usize),
+    // First, so that a claim's last retry is made before a request that is due with it gives up.
+    Claim(ClaimIndex),
+    Request(RequestIndex),
+    Strays,
 }
 
-/// The timer of one claim or ticket.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Timer {
-    at: Option<Moment>,
-    is_sorted: bool,
+enum Timer {
+    #[default]
+    Unset,
+    Noted(Moment),
+    Sorted(Moment),
 }
 
+/// One timer for each [`Owner`]. A timer may fire early, and its owner then sets it again.
 #[derive(Default)]
 pub(super) struct Timers {
+    by_owner: Vec<Timer>,
     sorted: BTreeSet<(Moment, Owner)>,
     noted: Vec<Owner>,
     earliest_noted: Option<Moment>,
 }
 
-impl Table {
-    pub fn next_timer(&self) -> Option<Moment> {
-        let sorted = self.timers.sorted.first().map(|&(at, _)| at);
-        sorted.into_iter().chain(self.timers.earliest_noted).min()
+impl Timers {
+    /// No timer is due before this.
+    pub fn next(&self) -> Option<Moment> {
+        Moment::earlier(self.sorted.first().map(|&(at, _)| at), self.earliest_noted)
     }
 
-    pub fn fire_timers(&mut self) {
-        while self.next_timer().is_some_and(|at| at <= self.now) {
-            if self.timers.earliest_noted.is_some_and(|at| at <= self.now) {
-                self.sort_timers();
-            } else if let Some(&(_, owner)) = self.timers.sorted.first() {
-                self.clear_timer(owner);
-                match owner {
-                    Owner::Claim(claim) => self.on_claim_timer(claim),
-                    Owner::Ticket(ticket) => self.on_ticket_timer(ticket),
-                }
-                self.settle();
-            }
+    pub fn due_at(&self, owner: Owner) -> Option<Moment> {
+        match *self.by_owner.get(owner.slot())? {
+            Timer::Unset => None,
+            Timer::Noted(at) | Timer::Sorted(at) => Some(at),
         }
     }
 
     /// Makes sure that the owner's timer fires no later than `at`.
-    pub(super) fn set_timer(&mut self, owner: Owner, at: Moment) {
-        if self.timer_of(owner).is_some_and(|timer| timer.at.is_none_or(|set| at < set)) {
-            self.replace_timer(owner, Some(at));
-            let Timers { noted, earliest_noted, .. } = &mut self.timers;
-            *earliest_noted = Some(earliest_noted.map_or(at, |earliest| earliest.min(at)));
-            noted.push(owner);
-            if noted.len() == MAX_NOTES {
-                self.sort_timers();
+    pub fn set(&mut self, owner: Owner, at: Moment) {
+        if self.due_at(owner).is_some_and(|set| set <= at) {
+            return;
+        }
+        self.clear(owner);
+        if self.by_owner.len() <= owner.slot() {
+            self.by_owner.resize(owner.slot() + 1, Timer::Unset);
+        }
+        self.by_owner[owner.slot()] = Timer::Noted(at);
+        self.earliest_noted = Moment::earlier(self.earliest_noted, Some(at));
+        self.noted.push(owner);
+        if self.noted.len() == MAX_NOTES {
+            self.sort();
+        }
+    }
+
+    pub fn clear(&mut self, owner: Owner) {
+        if let Some(Timer::Sorted(at)) = self.by_owner.get_mut(owner.slot()).map(std::mem::take) {
+            self.sorted.remove(&(at, owner));
+        }
+    }
+
+    /// Clears the earliest timer, if it is due, and returns its owner.
+    pub fn pop_due(&mut self, now: Moment) -> Option<Owner> {
+        if self.earliest_noted.is_some_and(|at| at <= now) {
+            self.sort();
+        }
+        let &(_, owner) = self.sorted.first().filter(|&&(at, _)| at <= now)?;
+        self.clear(owner);
+        Some(owner)
+    }
+
+    fn sort(&mut self) {
+        self.earliest_noted = None;
+        for owner in self.noted.drain(..) {
+            let timer = &mut self.by_owner[owner.slot()];
+            if let Timer::Noted(at) = *timer {
+                *timer = Timer::Sorted(at);
+                self.sorted.insert((at, owner));
             }
         }
     }
+}
 
-    pub(super) fn clear_timer(&mut self, owner: Owner) {
-        self.replace_timer(owner, None);
-    }
-
-    fn replace_timer(&mut self, owner: Owner, at: Option<Moment>) {
-        if let Some(timer) = self.timer_of(owner)
-            && let Timer { at: Some(old), is_sorted: true } =
-                std::mem::replace(timer, Timer { at, is_sorted: false })
-        {
-            self.timers.sorted.remove(&(old, owner));
-        }
-    }
-
-    fn sort_timers(&mut self) {
-        self.timers.earliest_noted = None;
-        while let Some(owner) = self.timers.noted.pop() {
-            if let Some(Timer { at: Some(at), is_sorted: is_sorted @ false }) = self.timer_of(owner)
-            {
-                *is_sorted = true;
-                let at = *at;
-                self.timers.sorted.insert((at, owner));
-            }
-        }
-    }
-
-    fn timer_of(&mut self, owner: Owner) -> Option<&mut Timer> {
-        match owner {
-            Owner::Claim(index) => self.claims.get_mut(index).map(|claim| &mut claim.timer),
-            Owner::Ticket(index) => self.tickets.get_mut(index).map(|ticket| &mut ticket.timer),
+impl Owner {
+    fn slot(self) -> usize {
+        match self {
+            Owner::Strays => 0,
+            Owner::Claim(claim) => 2 * usize::from(claim) + 1,
+            Owner::Request(request) => 2 * usize::from(request) + 2,
         }
     }
 }

@@ -9,26 +9,26 @@ use smol_str::SmolStr;
 use super::{
     Key, Locker,
     clock::Moment,
-    table::{Admission, Confirm, Table},
+    table::{Access, ClaimIndex, Confirm, Table},
 };
 use crate::store::Mode;
 
-pub(super) type Seats = SmallVec<[Arc<Seat>; 1]>;
+pub(super) type HeldKeys = SmallVec<[Arc<HeldKey>; 1]>;
 
 /// One key as one owner holds it. Each guard that entered or re-entered it counts as an entry.
 #[derive(Debug)]
-pub(super) struct Seat {
+pub(super) struct HeldKey {
     pub name: SmolStr,
     pub key: Key,
-    pub admission: Admission,
+    pub access: Access,
     mode: Mode,
     downgraded: AtomicBool,
     entries: AtomicU32,
 }
 
-impl Seat {
-    pub fn new(name: SmolStr, key: Key, mode: Mode, admission: Admission) -> Self {
-        Self { name, key, admission, mode, downgraded: false.into(), entries: 1.into() }
+impl HeldKey {
+    pub fn new(name: SmolStr, key: Key, mode: Mode, access: Access) -> Self {
+        Self { name, key, access, mode, downgraded: false.into(), entries: 1.into() }
     }
 
     pub fn mode(&self) -> Mode {
@@ -49,24 +49,24 @@ impl Seat {
         // The last entry is counted out before the table is locked to release it.
         if self.entries() > 0 && self.mode() == Mode::Exclusive {
             self.downgraded.store(true, Ordering::Release);
-            if let Some(claim) = self.admission.claim() {
+            if let Some(claim) = self.access.claim {
                 table.downgrade(claim);
             }
         }
     }
 
-    /// Counts out one entry of each seat, and releases together those that had no other.
+    /// Counts out one entry of each key, and releases together those that had no other.
     pub fn leave_all(
-        seats: &[Arc<Seat>],
+        keys: &[Arc<HeldKey>],
         locker: &Locker,
         mut confirm: impl FnMut() -> Option<Confirm>,
     ) -> Option<Moment> {
-        let last_out = seats.iter().filter(|seat| seat.entries.fetch_sub(1, Ordering::AcqRel) == 1);
-        let claims: SmallVec<[usize; 4]> =
-            last_out.filter_map(|seat| seat.admission.claim()).collect();
+        let last_out = keys.iter().filter(|held| held.entries.fetch_sub(1, Ordering::AcqRel) == 1);
+        let claims: SmallVec<[ClaimIndex; 4]> =
+            last_out.filter_map(|held| held.access.claim).collect();
         (!claims.is_empty()).then(|| {
             locker.engine().change(|table| {
-                claims.into_iter().for_each(|claim| table.vacate(claim, confirm()));
+                claims.into_iter().for_each(|claim| table.release(claim, confirm()));
                 table.now()
             })
         })

@@ -1,0 +1,182 @@
+//! The one task that talks to the store and fires the table's timers.
+//!
+//! It sends whatever is pending as one batch, without a timer, and keeps several batches in flight.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep},
+};
+
+use super::{Engine, State, answer_within};
+use crate::{
+    locker::{
+        clock::{FOREVER, Moment},
+        table::{Message, Table},
+    },
+    store::{Listener, Op, Reply, StoreError},
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Activity {
+    /// Not started, finished, or dropped with a borrowed runtime. The next request starts it.
+    Stopped,
+    /// Will look at the table again unasked.
+    Awake,
+    Asleep {
+        until: Moment,
+        /// How many operations have to be pending before another batch is sent.
+        sends_at: usize,
+    },
+}
+
+type Replies = Result<Vec<Result<Reply, StoreError>>, StoreError>;
+
+/// Operations on their way. Dropped before its replies are delivered, it fails them.
+struct Batch<'a> {
+    engine: &'a Engine,
+    ops: Vec<Op>,
+    messages: Vec<Message>,
+}
+
+/// Dropping this, even before the task was polled, leaves the engine ready to start another.
+struct Driver(Arc<Engine>);
+
+impl Activity {
+    /// Returns whether the driver has to be notified.
+    pub fn wake_if_needed(&mut self, table: &Table) -> bool {
+        let is_needed = matches!(*self, Self::Asleep { until, sends_at }
+            if table.outgoing() >= sends_at
+                || table.is_finished()
+                || table.next_timer().is_some_and(|at| at < until));
+        if is_needed {
+            *self = Self::Awake;
+        }
+        is_needed
+    }
+}
+
+pub(super) fn drive(engine: Arc<Engine>) -> impl Future<Output = ()> {
+    Driver(engine).run()
+}
+
+impl Driver {
+    async fn run(self) {
+        let engine = &self.0;
+        let lease = engine.settings.options.lease.length();
+        let (listener, mut signals) = Listener::new(engine.instance, lease);
+        // A set, because that aborts its task when dropped.
+        let (mut listening, listeners_engine) = (JoinSet::new(), engine.clone());
+        listening.spawn(async move { listeners_engine.store.listen(listener).await });
+
+        let mut in_flight = FuturesUnordered::new();
+        let (mut batches, mut news) = (Vec::new(), Vec::new());
+        let (mut timer, mut timer_due) = (pin!(sleep(Duration::ZERO)), None);
+        while let Some((now, until)) = self.plan(in_flight.len(), &mut batches) {
+            in_flight.extend(batches.drain(..).map(Batch::exchange));
+            if timer_due.replace(until) != Some(until) {
+                timer.as_mut().reset(Instant::now() + (until - now));
+            }
+            tokio::select! {
+                biased;
+                1.. = signals.recv_many(&mut news, usize::MAX) => engine.change_state(|state| {
+                    state.driver = Activity::Awake;
+                    news.drain(..).for_each(|signal| state.table.on_signal(signal));
+                }),
+                Some((mut batch, replies)) = in_flight.next() => batch.deliver(replies),
+                // On a borrowed runtime, requests that are ready to run get into the same batch.
+                () = engine.work.notified() => engine.home.let_others_run().await,
+                () = &mut timer => timer_due = None,
+            }
+        }
+    }
+
+    /// Fires the timers, and takes the batches that may go. Returns the time, and when to look again.
+    fn plan<'a>(
+        &'a self,
+        in_flight: usize,
+        batches: &mut Vec<Batch<'a>>,
+    ) -> Option<(Moment, Moment)> {
+        let engine = &*self.0;
+        engine.change_state(|State { table, driver, .. }| {
+            table.fire_timers();
+            engine.catch_up(table);
+            while table.outgoing() >= self.sends_at(in_flight + batches.len()) {
+                let size = table.outgoing().min(engine.capabilities.max_batch.max(1));
+                let mut parts = (Vec::with_capacity(size), Vec::with_capacity(size));
+                parts.extend(std::iter::from_fn(|| table.next_op()).take(size));
+                let (ops, messages) = parts;
+                batches.extend((!ops.is_empty()).then(|| Batch { engine, ops, messages }));
+            }
+            table.shrink();
+            let until = table.next_timer().unwrap_or(Moment::START + FOREVER);
+            *driver =
+                Activity::Asleep { until, sends_at: self.sends_at(in_flight + batches.len()) };
+            (!table.is_finished()).then(|| (table.now(), until))
+        })
+    }
+
+    fn sends_at(&self, in_flight: usize) -> usize {
+        if in_flight < self.0.capabilities.max_in_flight.max(1) { 1 } else { usize::MAX }
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.0.change_state(|State { table, driver, .. }| {
+            *driver = Activity::Stopped;
+            while let Some((_, message)) = table.next_op() {
+                table.on_reply(&message, Err(runtime_is_gone()));
+            }
+            // Those on a runtime that lives on will start a driver there.
+            table.wake_requests();
+        });
+        self.0.stopped.notify_waiters();
+    }
+}
+
+impl Batch<'_> {
+    async fn exchange(self) -> (Self, Replies) {
+        let (engine, sent_at) = (self.engine, Instant::now());
+        let replies = answer_within(engine.settings.store_timeout, async {
+            let replies = engine.store.apply(&self.ops).await?;
+            let is_complete = replies.len() == self.ops.len();
+            is_complete
+                .then_some(replies)
+                .ok_or_else(|| StoreError::permanent("replies are missing"))
+        });
+        let replies = replies.await;
+        engine.telemetry.store_answered(sent_at);
+        (self, replies)
+    }
+
+    fn deliver(&mut self, replies: Replies) {
+        let messages = std::mem::take(&mut self.messages);
+        self.engine.change_state(|State { table, driver, .. }| {
+            *driver = Activity::Awake;
+            match replies {
+                Ok(replies) => std::iter::zip(&messages, replies)
+                    .for_each(|(message, reply)| table.on_reply(message, reply)),
+                Err(failure) => {
+                    messages
+                        .iter()
+                        .for_each(|message| table.on_reply(message, Err(failure.clone())));
+                }
+            }
+        });
+    }
+}
+
+impl Drop for Batch<'_> {
+    fn drop(&mut self) {
+        if !self.messages.is_empty() && !std::thread::panicking() {
+            self.deliver(Err(runtime_is_gone()));
+        }
+    }
+}
+
+fn runtime_is_gone() -> StoreError {
+    StoreError::transient("its runtime shut down")
+}

@@ -1,0 +1,146 @@
+//! Every claim, by index and by id, and the order in which they speak to the store.
+
+use std::{collections::VecDeque, ops};
+
+use super::{
+    Confirm,
+    claim::{Message, OwnClaim, Role, Surroundings},
+    index::{Arena, ClaimIndex, QueueIndex},
+};
+use crate::{
+    locker::clock::Moment,
+    store::{ClaimId, InstanceId},
+};
+
+/// A claim's serial ends in its index, so that replies and signals find it without a map.
+const INDEX_BITS: u32 = 28;
+
+pub(super) struct Claims {
+    instance: InstanceId,
+    all: Arena<ClaimIndex, Slot>,
+    /// Claims whose message is due, by [`Urgency`]. An entry counts while its slot has its number.
+    outbox: [VecDeque<(ClaimIndex, u32)>; 3],
+    listings: u32,
+    ids_made: u64,
+}
+
+pub(super) struct Slot {
+    pub claim: OwnClaim,
+    pub queue: QueueIndex,
+    /// Hears when the claim has been withdrawn, or passed on.
+    pub confirm: Option<Confirm>,
+    listing: Option<(Urgency, u32)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Urgency {
+    Withdrawal,
+    Renewal,
+    Placing,
+}
+
+impl Claims {
+    pub fn new(instance: InstanceId) -> Self {
+        Self {
+            instance,
+            all: Arena::default(),
+            outbox: Default::default(),
+            listings: 0,
+            ids_made: 0,
+        }
+    }
+
+    pub fn insert(&mut self, claim: OwnClaim, queue: QueueIndex) -> ClaimIndex {
+        let index = self.all.insert(Slot { claim, queue, confirm: None, listing: None });
+        assert!(usize::from(index) < 1 << INDEX_BITS, "too many locks are held at once");
+        index
+    }
+
+    pub fn remove(&mut self, index: ClaimIndex) -> Slot {
+        self.all.remove(index)
+    }
+
+    pub fn find(&self, id: ClaimId) -> Option<ClaimIndex> {
+        let index = ClaimIndex::from((id.serial % (1 << INDEX_BITS)) as usize);
+        (self.all.get(index)?.claim.id() == Some(id)).then_some(index)
+    }
+
+    pub fn all(&self) -> &Arena<ClaimIndex, Slot> {
+        &self.all
+    }
+
+    /// Puts the claim in the outbox if it has something to say, and takes it out if not.
+    pub fn list_if_due(&mut self, index: ClaimIndex) {
+        let slot = &mut self.all[index];
+        if !slot.claim.is_due() {
+            return slot.listing = None;
+        }
+        let urgency = match (slot.claim.role(), slot.claim.asking()) {
+            (Role::Releasing | Role::Lingering, _) => Urgency::Withdrawal,
+            (_, Some(asking)) if !asking.is_in_line() => Urgency::Placing,
+            _ => Urgency::Renewal,
+        };
+        if slot.listing.is_none_or(|(listed, _)| listed != urgency) {
+            self.listings = self.listings.wrapping_add(1);
+            slot.listing = Some((urgency, self.listings));
+            self.outbox[urgency as usize].push_back((index, self.listings));
+        }
+    }
+
+    /// No more messages than this are due.
+    pub fn outbox_len(&self) -> usize {
+        self.outbox.iter().map(VecDeque::len).sum()
+    }
+
+    /// Takes the most urgent claim out of the outbox.
+    pub fn next_due(&mut self) -> Option<ClaimIndex> {
+        loop {
+            let (index, number) = self.outbox.iter_mut().find_map(VecDeque::pop_front)?;
+            let listing = self.all.get_mut(index).map(|slot| &mut slot.listing);
+            if listing.is_some_and(|it| it.take_if(|(_, listed)| *listed == number).is_some()) {
+                return Some(index);
+            }
+        }
+    }
+
+    /// [`OwnClaim::send`], with ids that [`Self::find`] finds.
+    pub fn send(
+        &mut self,
+        index: ClaimIndex,
+        around: &Surroundings,
+        now: Moment,
+    ) -> Option<Message> {
+        let new_id = || {
+            self.ids_made += 1;
+            let serial = self.ids_made << INDEX_BITS | usize::from(index) as u64;
+            ClaimId { instance: self.instance, serial }
+        };
+        self.all[index].claim.send(around, new_id, now)
+    }
+
+    /// Gives back the memory of a table that has no claims.
+    pub fn shrink(&mut self) {
+        debug_assert!(self.all.is_empty());
+        (self.all, self.outbox) = Default::default();
+    }
+}
+
+impl Slot {
+    pub fn is_listed(&self) -> bool {
+        self.listing.is_some()
+    }
+}
+
+impl ops::Index<ClaimIndex> for Claims {
+    type Output = Slot;
+
+    fn index(&self, index: ClaimIndex) -> &Slot {
+        &self.all[index]
+    }
+}
+
+impl ops::IndexMut<ClaimIndex> for Claims {
+    fn index_mut(&mut self, index: ClaimIndex) -> &mut Slot {
+        &mut self.all[index]
+    }
+}

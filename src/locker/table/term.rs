@@ -1,0 +1,46 @@
+//! What the store has promised about a claim, by our own clock.
+
+use std::time::Duration;
+
+use crate::locker::clock::Moment;
+
+/// A stretch for which the store keeps a claim.
+///
+/// It counts from a moment that is known to be no later than the one at which the store began to
+/// count, so it ends before the store's lease does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Term {
+    start: Moment,
+    end: Moment,
+    length: Duration,
+}
+
+impl Term {
+    pub fn new(start: Moment, length: Duration) -> Self {
+        // The store's clock may run faster than ours, and rounds to milliseconds.
+        let drift = length / 100 + Duration::from_millis(2);
+        Self { start, end: start + length.saturating_sub(drift), length }
+    }
+
+    pub fn start(&self) -> Moment {
+        self.start
+    }
+
+    pub fn end(&self) -> Moment {
+        self.end
+    }
+
+    pub fn length(&self) -> Duration {
+        self.length
+    }
+
+    /// Whichever ends later, since replies can overtake each other.
+    pub fn or_later(self, other: Self) -> Self {
+        if other.end >= self.end { other } else { self }
+    }
+
+    /// Whether half of `lease` is still to come.
+    pub fn assures_half_of(&self, lease: Duration, now: Moment) -> bool {
+        now + lease / 2 <= self.end
+    }
+}

@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use tower_lock::{
     conformance::Suite,
     store::{
-        Action, Capabilities, Inspection, Listener, MemoryStore, Mode, Op, Reply, Store,
+        Action, Capabilities, Inspection, Listener, MemoryStore, Mode, Op, Reply, Signal, Store,
         StoreError, async_trait,
     },
 };
@@ -18,6 +18,8 @@ struct Remote {
     memory: MemoryStore,
     queues: bool,
     listens: bool,
+    /// Says that each grant came with the full lease, which none does.
+    boasts: bool,
     apply: Apply,
 }
 
@@ -28,7 +30,7 @@ const ONE_WAY: Duration = Duration::from_millis(2);
 impl Remote {
     fn new() -> Self {
         let apply: Apply = |memory, op| memory.apply_now(&op);
-        Self { memory: MemoryStore::new(), queues: true, listens: true, apply }
+        Self { memory: MemoryStore::new(), queues: true, listens: true, boasts: false, apply }
     }
 
     fn suite(self) -> Suite {
@@ -57,8 +59,15 @@ impl Store for Remote {
     }
 
     async fn listen(&self, listener: Listener) {
-        if self.listens {
-            self.memory.listen(listener).await;
+        let (inner, mut signals) = Listener::new(listener.instance(), listener.lease());
+        self.memory.listen(inner).await;
+        while let Some(signal) = signals.recv().await.filter(|_| self.listens) {
+            listener.send(match signal {
+                Signal::Granted { claim, grant } if self.boasts => {
+                    Signal::Leased { claim, grant, valid_for: listener.lease() }
+                }
+                signal => signal,
+            });
         }
     }
 
@@ -159,4 +168,5 @@ async fn a_store_that_breaks_the_contract_fails_the_case_for_it() {
         assert_fails(Remote { apply, ..Remote::new() }, case).await;
     }
     assert_fails(Remote { listens: false, ..Remote::new() }, "a_promised_wake_up").await;
+    assert_fails(Remote { boasts: true, ..Remote::new() }, "only_as_its_signal_says").await;
 }

@@ -4,6 +4,26 @@
 //! granted. Waiting, retries, turns, renewal, loss, re-entry and key sets are the
 //! [`Locker`](crate::Locker)'s job, so a store stays small. Most programs pick one by URL and never
 //! name its type.
+//!
+//! # Using a store
+//!
+//! | Item | For |
+//! |---|---|
+//! | [`MemoryStore`] | Tests, examples and a single instance |
+//! | `RedisStore`, `RedlockStore`, `PostgresStore`, `MySqlStore`, `EtcdStore`, `ZooKeeperStore` | Your own pool, or a setting that no URL has. Each needs its cargo feature. |
+//! | [`Credentials`], [`Login`] | Passwords and tokens that rotate |
+//! | [`Inspection`], [`Holder`], [`InstanceId`], [`Mode`] | Who holds a key, and how |
+//! | [`StoreError`] | Why a store is unavailable |
+//!
+//! # Writing a store
+//!
+//! | Item | For |
+//! |---|---|
+//! | [`Store`], [`Capabilities`], [`macro@async_trait`] | The trait and its contract. `Arc<S>` and `Box<dyn Store>` have it too. |
+//! | [`Op`], [`Action`], [`ClaimId`], [`Reply`] | What a locker asks, and the answer |
+//! | [`Listener`], [`Signal`] | Wake-ups |
+//! | [`Ledger`], [`Claim`], [`next_grant`] | The whole contract for one key, ready made |
+//! | [`MAX_NAME_LEN`], [`WAITING_LEASE`] | Limits |
 
 mod claim;
 #[cfg(any(feature = "etcd", feature = "zookeeper"))]

@@ -161,7 +161,10 @@ async fn a_waiter_whose_lease_ended_does_not_enter<B: Backend>() {
         while let Ok(Some(signal)) =
             timeout(Duration::from_millis(200), waiter.signals.recv()).await
         {
-            assert!(!matches!(signal, Signal::Granted { .. }), "{name}: woken into a held key");
+            assert!(
+                !matches!(signal, Signal::Granted { .. } | Signal::Leased { .. }),
+                "{name}: woken into a held key"
+            );
         }
         eventually("the watch has ended", async || server.watches().await == 0).await;
     }

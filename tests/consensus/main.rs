@@ -24,6 +24,7 @@ macro_rules! on_both {
 
 mod backend;
 mod clusters;
+mod deployed;
 mod faults;
 mod instance;
 mod set_up;

@@ -28,8 +28,10 @@ macro_rules! on_both_databases {
 
 mod chaos;
 mod client;
+mod deployed;
 mod faults;
 mod locking;
+mod schemas;
 mod set_up;
 mod table;
 mod waking;

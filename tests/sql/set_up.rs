@@ -113,6 +113,7 @@ async fn a_mysql_server_that_may_lose_commits_is_refused_unless_accepted() {
 fn a_bad_url_is_refused_with_its_fault_and_no_password() {
     for (rest, fault) in [
         ("shop:hunter2@127.0.0.1/shop?sslmod=require", "`sslmod`"),
+        ("shop:hunter2@127.0.0.1/shop?lock-shema=a&accept-lost-comits=true", "is it `"),
         ("shop:hunter2@127.0.0.1/shop?sslmode=sometimes", "sometimes"),
         ("shop:hunter2@127.0.0.1:port/shop", "port"),
         ("shop:12?hunter2@127.0.0.1/shop", "percent-encode"),
@@ -128,6 +129,18 @@ fn a_bad_url_is_refused_with_its_fault_and_no_password() {
             assert!(!format!("{error:?}").contains("hunter2"), "{error:?}");
         }
     }
+}
+
+#[test]
+fn parameters_for_other_drivers_are_ignored() {
+    let neon = "sslmode=require&channel_binding=require&options=endpoint%3Dep-1&connect_timeout=10";
+    for query in
+        [neon, "password=x&pgbouncer=true&schema=app", "application_name=a@b&SSLMode=require"]
+    {
+        PostgresStore::from_url(&format!("postgresql://127.0.0.1:5432/shop?{query}")).unwrap();
+    }
+    MySqlStore::from_url("mysql://127.0.0.1/shop?sslaccept=strict&sql_mode=ANSI&useSSL=true")
+        .unwrap();
 }
 
 #[test]

@@ -13,7 +13,14 @@ pub struct EtcdServer(Server);
 
 impl EtcdServer {
     pub async fn start() -> Self {
-        Self::cluster(1).await.remove(0)
+        Self::start_with(&[]).await
+    }
+
+    /// Starts with more arguments.
+    pub async fn start_with(args: &[String]) -> Self {
+        let server = Self::spawn(&[free_port()], 0, "http", args);
+        server.serving().await;
+        server
     }
 
     /// Starts the members, and waits until each of them serves.

@@ -1,6 +1,7 @@
 //! What the test binaries share: real servers on loopback, and ways to make them fail.
 #![allow(dead_code, reason = "each test binary uses its own part")]
 
+pub mod balancer;
 pub mod chaos;
 #[cfg(feature = "etcd")]
 pub mod etcd;

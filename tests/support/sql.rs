@@ -81,7 +81,11 @@ impl Database {
     }
 
     pub async fn session(&self) -> Session {
-        Session::open(&self.url()).await.expect("the administrator connects")
+        let mut session = Session::open(&self.url()).await.expect("the administrator connects");
+        if self.kind == Kind::Postgres {
+            session.run("SET search_path = public, tower_lock").await;
+        }
+        session
     }
 
     /// Runs statements in a new session, and gives the first column of each row.

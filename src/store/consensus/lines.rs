@@ -11,13 +11,14 @@ use super::{
     standings::{Standings, Verdict},
 };
 use crate::store::{
-    Action, ClaimId, Holder, Inspection, InstanceId, Listener, Mode, Op, Reply, Signal, StoreError,
+    Action, Capabilities, ClaimId, Holder, Inspection, Listener, Mode, Op, Reply, Signal, Store,
+    StoreError, async_trait,
+    plumbing::{Ended, keep_subscribed, trial},
 };
 
 /// How often a followed line is checked for waiters. It outlives a turn, so a hot key keeps its
 /// watch.
 const LINGER: Duration = Duration::from_secs(1);
-const FOLLOW_AGAIN_AFTER: Duration = Duration::from_millis(250);
 
 type Replies = Vec<Result<Reply, StoreError>>;
 
@@ -26,18 +27,21 @@ pub(in crate::store) struct Lines<N> {
     standings: Arc<Mutex<Standings>>,
 }
 
-impl<N: Nodes> Lines<N> {
-    pub fn new(nodes: Arc<N>) -> Self {
-        Self { nodes, standings: Arc::default() }
+#[async_trait]
+impl<N: Nodes> Store for Lines<N> {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            max_batch: N::MAX_STEPS,
+            max_in_flight: N::MAX_IN_FLIGHT,
+            ..Capabilities::default()
+        }
     }
 
-    /// Withdraws a claim that nobody has, which takes a quorum and the right to write.
-    pub async fn check(&self) -> Result<(), StoreError> {
-        let nobody = ClaimId { instance: InstanceId(0), serial: 0 };
-        self.apply(&[withdrawal("", nobody)]).await.map(drop)
+    async fn check(&self) -> Result<(), StoreError> {
+        self.apply(&trial()).await?.into_iter().try_for_each(|reply| reply.map(drop))
     }
 
-    pub async fn apply(&self, mut batch: &[Op]) -> Result<Replies, StoreError> {
+    async fn apply(&self, mut batch: &[Op]) -> Result<Replies, StoreError> {
         let handed_over = Instant::now();
         let mut replies = Vec::with_capacity(batch.len());
         while !batch.is_empty() {
@@ -48,6 +52,36 @@ impl<N: Nodes> Lines<N> {
             batch = rest;
         }
         Ok(replies)
+    }
+
+    async fn listen(&self, listener: Listener) {
+        self.nodes.note_lease(listener.lease());
+        self.standings.lock().listeners.add(listener);
+    }
+
+    async fn inspect(&self, name: &str) -> Result<Inspection, StoreError> {
+        let line = self.nodes.read(name).await?;
+        let describe = |&Node { claim, mode, .. }: &Node| async move {
+            let lease_left = self.nodes.lease_left(name, claim).await?;
+            Ok::<_, StoreError>(Holder { instance: Some(claim.instance), mode, lease_left })
+        };
+        let holders = try_join_all(holders(&line).iter().map(describe)).await?;
+        Ok(Inspection { waiting: line.len() - holders.len(), holders })
+    }
+
+    async fn force_release(&self, name: &str) -> Result<usize, StoreError> {
+        let line = self.nodes.read(name).await?;
+        let ops: Vec<_> = holders(&line).iter().map(|node| withdrawal(name, node.claim)).collect();
+        self.apply(&ops).await?;
+        let standings = self.standings.lock();
+        ops.iter().for_each(|op| standings.signal(op.claim, Signal::Check(op.claim)));
+        Ok(ops.len())
+    }
+}
+
+impl<N: Nodes> Lines<N> {
+    pub fn new(nodes: Arc<N>, standings: Arc<Mutex<Standings>>) -> Self {
+        Self { nodes, standings }
     }
 
     /// Runs rounds until each operation has its reply. Most need one.
@@ -79,30 +113,6 @@ impl<N: Nodes> Lines<N> {
         }
         Ok(replies)
     }
-
-    pub fn listen(&self, listener: Listener) {
-        self.nodes.add_listener(&listener);
-        self.standings.lock().add_listener(listener);
-    }
-
-    pub async fn inspect(&self, name: &str) -> Result<Inspection, StoreError> {
-        let line = self.nodes.read(name).await?;
-        let describe = |&Node { claim, mode, .. }: &Node| async move {
-            let lease_left = self.nodes.lease_left(name, claim).await?;
-            Ok::<_, StoreError>(Holder { instance: Some(claim.instance), mode, lease_left })
-        };
-        let holders = try_join_all(holders(&line).iter().map(describe)).await?;
-        Ok(Inspection { waiting: line.len() - holders.len(), holders })
-    }
-
-    pub async fn force_release(&self, name: &str) -> Result<usize, StoreError> {
-        let line = self.nodes.read(name).await?;
-        let ops: Vec<_> = holders(&line).iter().map(|node| withdrawal(name, node.claim)).collect();
-        self.apply(&ops).await?;
-        let standings = self.standings.lock();
-        ops.iter().for_each(|op| standings.signal(op.claim, Signal::Check(op.claim)));
-        Ok(ops.len())
-    }
 }
 
 impl<'a> Step<'a> {
@@ -118,16 +128,12 @@ pub(in crate::store) fn withdrawal(name: &str, claim: ClaimId) -> Op {
 /// Follows one line for as long as a claim of this store waits in it.
 async fn follow<N: Nodes>(nodes: Arc<N>, standings: Arc<Mutex<Standings>>, name: String) {
     let report = |line: &[Node]| standings.lock().line_changed(&name, line);
-    let following = async {
-        loop {
-            // The waiters' own renewals meet the same failure, and report it.
-            if let Err(error) = nodes.follow(&name, &report).await {
-                tracing::debug!(%error, "stopped following a line of claims");
-            }
-            standings.lock().line_lost(&name);
-            sleep(FOLLOW_AGAIN_AFTER).await;
-        }
-    };
+    let following = keep_subscribed(|| async {
+        let outcome = nodes.follow(&name, &report).await;
+        standings.lock().line_lost(&name);
+        // The waiters' own renewals meet the same failure, and report it.
+        outcome.map_or_else(Ended::Failed, |()| Ended::Cut)
+    });
     let idle = async {
         sleep(LINGER).await;
         while !standings.lock().unfollow_if_idle(&name) {
@@ -135,7 +141,7 @@ async fn follow<N: Nodes>(nodes: Arc<N>, standings: Arc<Mutex<Standings>>, name:
         }
     };
     tokio::select! {
-        () = following => {}
+        _ = following => {}
         () = idle => {}
     }
 }

@@ -15,14 +15,16 @@ use tokio::time::Instant;
 
 #[cfg(feature = "zookeeper")]
 pub(super) use self::lines::withdrawal;
-pub(super) use self::{cluster::Cluster, lines::Lines};
-use super::{ClaimId, Listener, Mode, Op, StoreError, async_trait};
+pub(super) use self::{cluster::Cluster, lines::Lines, standings::Standings};
+use super::{ClaimId, Mode, Op, StoreError, async_trait};
 
 /// The nodes of one store.
 #[async_trait]
 pub(super) trait Nodes: Send + Sync + 'static {
     /// The most steps in one round.
     const MAX_STEPS: usize;
+    /// The most rounds at once.
+    const MAX_IN_FLIGHT: usize;
 
     /// Takes the steps in order, each on a different claim, then reads the lines of the claims that
     /// stay. Succeeds only if a quorum was there after the call began.
@@ -39,8 +41,8 @@ pub(super) trait Nodes: Send + Sync + 'static {
         Ok(None)
     }
 
-    /// Learns of a locker, and so of its default lease.
-    fn add_listener(&self, _: &Listener) {}
+    /// Learns a locker's default lease.
+    fn note_lease(&self, _lease: Duration) {}
 }
 
 pub(super) type Report<'a> = &'a (dyn Fn(&[Node]) + Sync);
@@ -108,52 +110,6 @@ pub(super) struct Kept {
     pub lease: Duration,
     /// The node is sure to last until then.
     pub until: Instant,
+    /// And until then if it is granted in time, without another write.
+    pub until_if_granted: Instant,
 }
-
-/// Implements [`Store`](super::Store) and `Debug` for a wrapper around [`Lines`].
-macro_rules! store_of_lines {
-    ($store:ident, $($capability:ident: $value:expr),*) => {
-        const _: () = {
-            use $crate::store::{
-                Capabilities, Inspection, Listener, Op, Reply, Store, StoreError, async_trait,
-            };
-
-            #[async_trait]
-            impl Store for $store {
-                fn capabilities(&self) -> Capabilities {
-                    Capabilities { $($capability: $value,)* ..Capabilities::default() }
-                }
-
-                async fn check(&self) -> Result<(), StoreError> {
-                    self.0.check().await
-                }
-
-                async fn apply(
-                    &self,
-                    batch: &[Op],
-                ) -> Result<Vec<Result<Reply, StoreError>>, StoreError> {
-                    self.0.apply(batch).await
-                }
-
-                async fn listen(&self, listener: Listener) {
-                    self.0.listen(listener);
-                }
-
-                async fn inspect(&self, name: &str) -> Result<Inspection, StoreError> {
-                    self.0.inspect(name).await
-                }
-
-                async fn force_release(&self, name: &str) -> Result<usize, StoreError> {
-                    self.0.force_release(name).await
-                }
-            }
-
-            impl std::fmt::Debug for $store {
-                fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                    f.debug_tuple(stringify!($store)).field(&self.0.nodes.cluster).finish()
-                }
-            }
-        };
-    };
-}
-pub(super) use store_of_lines;

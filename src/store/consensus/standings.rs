@@ -8,7 +8,7 @@ use std::{
 use tokio::time::Instant;
 
 use super::{Change, Kept, Node, Step, holders};
-use crate::store::{Action, ClaimId, InstanceId, Listener, Op, Reply, Signal, StoreError};
+use crate::store::{Action, ClaimId, Op, Reply, Signal, StoreError, plumbing::Listeners};
 
 /// Waiters on further keys are left to the locker's retries.
 const MAX_FOLLOWED: usize = 1024;
@@ -17,7 +17,7 @@ const GRANT_LIMIT: u64 = 1 << 53;
 const REFUSAL_MEMORY: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
-pub(super) struct Standings {
+pub(in crate::store) struct Standings {
     placed: HashMap<ClaimId, Standing>,
     /// Claims being taken back. The removal may land late, so a repeat must not be granted.
     refused: HashMap<ClaimId, (Reply, Instant)>,
@@ -25,7 +25,7 @@ pub(super) struct Standings {
     next_sweep: usize,
     followed: HashMap<String, Followed>,
     to_follow: Vec<String>,
-    listeners: HashMap<InstanceId, Listener>,
+    pub listeners: Listeners,
 }
 
 #[derive(Clone, Copy)]
@@ -34,6 +34,7 @@ struct Standing {
     grant: u64,
     granted: bool,
     until: Instant,
+    until_if_granted: Instant,
 }
 
 struct Followed {
@@ -41,7 +42,7 @@ struct Followed {
     needed_until: Instant,
 }
 
-pub(super) enum Verdict<'a> {
+pub(in crate::store) enum Verdict<'a> {
     Reply(Reply),
     Then(Step<'a>),
 }
@@ -107,7 +108,16 @@ impl Standings {
             return Err(StoreError::permanent("the store's counter has outgrown a 64-bit fence"));
         }
         let until = known.map_or(kept.until, |known| known.until.max(kept.until));
-        self.placed.insert(op.claim, Standing { place: kept.node.place, grant, granted, until });
+        self.placed.insert(
+            op.claim,
+            Standing {
+                place: kept.node.place,
+                grant,
+                granted,
+                until,
+                until_if_granted: kept.until_if_granted,
+            },
+        );
 
         let extend = Step { op, change: Change::Extend(None), granted };
         let asked_before = step.change != Change::Place && step.granted == granted;
@@ -116,7 +126,7 @@ impl Standings {
             Verdict::Then(extend)
         } else if !granted {
             let will_wake =
-                self.follow(op.name(), until) && self.listeners.contains_key(&op.claim.instance);
+                self.follow(op.name(), until) && self.listeners.contains(op.claim.instance);
             Verdict::Reply(Reply::Waiting { valid_for, will_wake })
         } else if kept.node.mode.downgrades_to(op.mode) {
             Verdict::Then(Step { op, change: Change::Share(kept.node), granted })
@@ -142,9 +152,14 @@ impl Standings {
             {
                 known.granted = true;
                 // Past its validity the node may be gone, and that news still on its way.
-                let signal = match known.until > Instant::now() {
-                    true => Signal::Granted { claim, grant: known.grant },
-                    false => Signal::Check(claim),
+                let (now, grant) = (Instant::now(), known.grant);
+                let signal = if known.until <= now {
+                    Signal::Check(claim)
+                } else if known.until < known.until_if_granted {
+                    known.until = known.until_if_granted;
+                    Signal::Leased { claim, grant, valid_for: known.until - now }
+                } else {
+                    Signal::Granted { claim, grant }
                 };
                 self.signal(claim, signal);
             }
@@ -158,17 +173,14 @@ impl Standings {
         }
     }
 
-    pub fn add_listener(&mut self, listener: Listener) {
-        if self.placed.keys().any(|claim| claim.instance == listener.instance()) {
-            listener.send(Signal::CheckAll);
-        }
-        self.listeners.insert(listener.instance(), listener);
+    /// Whether a reply or a signal has promised that the claim still lasts.
+    #[cfg(feature = "zookeeper")]
+    pub fn is_promised(&self, claim: ClaimId) -> bool {
+        self.placed.get(&claim).is_some_and(|known| known.until > Instant::now())
     }
 
     pub fn signal(&self, claim: ClaimId, signal: Signal) {
-        if let Some(listener) = self.listeners.get(&claim.instance) {
-            listener.send(signal);
-        }
+        self.listeners.send(claim.instance, signal);
     }
 
     /// The lines that got a waiter and that nothing follows yet.
@@ -211,7 +223,7 @@ impl Standings {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::Mode;
+    use crate::store::{InstanceId, Listener, Mode};
 
     #[tokio::test(start_paused = true)]
     async fn news_of_a_grant_that_comes_after_the_lease_is_only_a_hint() {
@@ -226,10 +238,17 @@ mod tests {
         {
             let mut standings = Standings::default();
             let (listener, mut signals) = Listener::new(claim.instance, lease);
-            standings.add_listener(listener);
+            standings.listeners.add(listener);
+            assert_eq!(signals.try_recv(), Ok(Signal::CheckAll));
             let (op, now) =
                 (Op::new(Action::Queue, "key", claim, waiter.mode, lease), Instant::now());
-            let kept = Kept { node: waiter, grant: 7, lease, until: now + lease };
+            let kept = Kept {
+                node: waiter,
+                grant: 7,
+                lease,
+                until: now + lease,
+                until_if_granted: now + lease,
+            };
             let step = standings.first_step(&op);
             standings.judge(step, Some((kept, &mut vec![holder, waiter])), now).unwrap();
 

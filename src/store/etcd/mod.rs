@@ -7,6 +7,7 @@ mod writes;
 
 use std::{
     collections::{BTreeSet, HashMap},
+    fmt,
     sync::Arc,
     time::Duration,
 };
@@ -20,9 +21,9 @@ use self::{
     leases::Leases,
 };
 use super::{
-    ClaimId, StoreError, async_trait,
-    consensus::{Change, Cluster, Kept, Lines, Node, Nodes, Report, Round, Step, store_of_lines},
-    plumbing::Link,
+    ClaimId, Credentials, StoreError, async_trait,
+    consensus::{Change, Cluster, Kept, Lines, Node, Nodes, Report, Round, Step},
+    plumbing::{Link, forward_store},
 };
 
 /// Locks in etcd.
@@ -50,12 +51,30 @@ impl EtcdStore {
     ///
     /// If the URL is malformed or has an unknown parameter.
     pub fn from_url(url: &str) -> Result<Self, StoreError> {
-        let cluster = Cluster::parse(url, "etcd", 2379)?;
-        Ok(Self(Lines::new(Arc::new(Etcd { cluster, link: Link::new(), leases: Leases::new() }))))
+        Cluster::parse(url, "etcd", 2379).map(Self::new)
+    }
+
+    /// Logs in with credentials that rotate. Default: those of the URL.
+    #[must_use]
+    pub fn credentials(self, credentials: Credentials) -> Self {
+        let mut cluster = self.0.nodes.cluster.clone();
+        cluster.credentials = Some(credentials);
+        Self::new(cluster)
+    }
+
+    fn new(cluster: Cluster) -> Self {
+        let etcd = Etcd { cluster, link: Link::new(), leases: Leases::new() };
+        Self(Lines::new(Arc::new(etcd), Arc::default()))
     }
 }
 
-store_of_lines!(EtcdStore, max_batch: Etcd::MAX_STEPS, max_in_flight: 8);
+forward_store!(for EtcdStore, |this| this.0);
+
+impl fmt::Debug for EtcdStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("EtcdStore").field(&self.0.nodes.cluster).finish()
+    }
+}
 
 struct Etcd {
     cluster: Cluster,
@@ -65,8 +84,7 @@ struct Etcd {
 
 impl Etcd {
     async fn connection(&self) -> Result<Arc<Connection>, StoreError> {
-        let usable = |connection: &Connection| !connection.abandoned.is_cancelled();
-        self.link.get(usable, &self.cluster, Connection::open).await
+        self.link.get(Connection::is_usable, &self.cluster, Connection::open).await
     }
 
     fn prefix(&self, name: &str) -> String {
@@ -111,11 +129,14 @@ impl Etcd {
 impl Nodes for Etcd {
     /// A step counts as two of the 128 operations that etcd allows a transaction by default.
     const MAX_STEPS: usize = 60;
+    const MAX_IN_FLIGHT: usize = 8;
 
     async fn run(&self, steps: &[Step<'_>]) -> Result<Round, StoreError> {
         let connection = self.connection().await?;
         let now = Instant::now();
-        let leases = self.leases_for(&connection, steps, now).await?;
+        // Over its quota etcd refuses new leases, and goes on serving the old ones for a moment.
+        let leases = self.leases_for(&connection, steps, now).await;
+        let leases = leases.inspect_err(|_| self.leases.forget())?;
 
         let staying = steps.iter().filter(|step| step.change != Change::Remove);
         let names: BTreeSet<_> = staying.map(|step| step.op.name()).collect();
@@ -138,7 +159,8 @@ impl Nodes for Etcd {
             let &(node, lease) = stored.get(&(step.op.name(), step.op.claim))?;
             let until = self.leases.end_of(lease)?;
             let grant = connection.floor + node.place;
-            Some(Kept { node, grant, lease: until.saturating_duration_since(now), until })
+            let lease = until.saturating_duration_since(now);
+            Some(Kept { node, grant, lease, until, until_if_granted: until })
         };
         let kept = steps.iter().map(kept).collect();
         Ok(Round { lines, kept, declined: HashMap::new() })

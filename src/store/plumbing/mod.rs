@@ -7,6 +7,7 @@ mod listeners;
 mod subscription;
 #[cfg(feature = "_rustls")]
 pub(super) mod tls;
+mod trial;
 #[cfg(feature = "_url")]
 mod url;
 
@@ -14,7 +15,8 @@ mod url;
 pub(super) use self::url::{Server, StoreUrl};
 pub(super) use self::{
     forward::forward_store,
-    link::{CONNECT_LIMIT, Link, connect_patiently},
+    link::{CONNECT_LIMIT, HEARTBEAT, LONGEST_QUIET, Link, connect_patiently},
     listeners::Listeners,
     subscription::{Ended, keep_subscribed},
+    trial::trial,
 };

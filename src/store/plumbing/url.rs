@@ -49,11 +49,12 @@ impl StoreUrl {
         let pairs = query.split('&').filter(|pair| !pair.is_empty());
         let pairs = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, "")));
 
+        // In `host:1?name=x@y`, the host and port may be a user and the start of a password.
+        let may_be_login = login.is_empty() && hosts.contains(':') && path.is_empty();
         let (hosts, path, parameters) = (hosts.into(), path.into(), Vec::new());
         let mut url = Self { scheme, user: None, password: None, path, parameters, hosts };
         let is_cut_short = |(name, value): (&str, &str)| {
-            // In `host:1?name=x@y`, the host and port may be a user and the start of a password.
-            name.contains('@') || (value.contains('@') && login.is_empty() && !is_login(name))
+            name.contains('@') || (value.contains('@') && may_be_login && !is_login(name))
         };
         if tail.contains('#') || url.path.contains('@') || pairs.clone().any(is_cut_short) {
             return Err(url.invalid("percent-encode any `/`, `?`, `#` or `@` inside its parts"));
@@ -98,18 +99,26 @@ impl StoreUrl {
 
     /// The error for a parameter that the store does not take.
     pub fn unknown(&self, name: &str, hint: &str) -> StoreError {
-        let mut before = self.parameters.iter().take_while(|(given, _)| given != name);
-        let is_in_names = |it: char| it.is_ascii_alphanumeric() || "_-.[]".contains(it);
-        let has_at = self.parameters.iter().any(|(_, value)| value.contains('@'));
-        self.invalid(&match before.find(|(given, _)| given.contains("password")) {
-            Some((secret, _)) => {
+        self.invalid(&match (self.quote(name), self.password_before(name)) {
+            (Some(name), _) => format!("unknown parameter `{name}` ({hint})"),
+            (None, Some(secret)) => {
                 format!("unknown parameter after `{secret}`: percent-encode any `&` in it as `%26`")
             }
-            None if !has_at && name.chars().all(is_in_names) => {
-                format!("unknown parameter `{name}` ({hint})")
-            }
-            None => format!("unknown parameter ({hint})"),
+            (None, None) => format!("unknown parameter ({hint})"),
         })
+    }
+
+    /// A parameter's name, unless it may be part of a password.
+    pub fn quote<'a>(&self, name: &'a str) -> Option<&'a str> {
+        let is_in_names = |it: char| it.is_ascii_alphanumeric() || "_-.[]".contains(it);
+        let has_at = self.parameters.iter().any(|(_, value)| value.contains('@'));
+        let is_safe = !has_at && self.password_before(name).is_none();
+        (is_safe && name.chars().all(is_in_names)).then_some(name)
+    }
+
+    fn password_before(&self, name: &str) -> Option<&str> {
+        let names = self.parameters.iter().map(|(given, _)| &**given);
+        names.take_while(|given| *given != name).find(|given| given.ends_with("password"))
     }
 
     pub fn decode(&self, part: &str) -> Result<String, StoreError> {

@@ -4,14 +4,15 @@ use std::{collections::HashMap, io::ErrorKind};
 
 use sqlx::{ColumnIndex, Decode, error::DatabaseError};
 
-use crate::store::StoreError;
+use super::connections::Connections;
+use crate::store::{Listener, StoreError, plumbing::Listeners};
 
 /// The rows that a query gave, each column as text.
 pub(super) type Rows = Vec<Vec<String>>;
 
 /// One database: how to reach it, what to say to it, and what its errors mean.
-pub(super) trait Dialect: Send + Sync + 'static {
-    type Connection: Send;
+pub(super) trait Dialect: Sized + Send + Sync + 'static {
+    type Connection: Send + 'static;
 
     /// The database's name in messages.
     const NAME: &str;
@@ -22,7 +23,25 @@ pub(super) trait Dialect: Send + Sync + 'static {
     /// How many names the `remove` statement takes.
     const REMOVE_AT_ONCE: usize;
 
-    fn connect(&self) -> impl Future<Output = sqlx::Result<Self::Connection>> + Send;
+    fn connect(&self) -> impl Future<Output = Result<Self::Connection, StoreError>> + Send;
+
+    /// What goes before the tables' names, or `None` if they are known not to exist.
+    fn find_tables(
+        connections: &Connections<Self>,
+    ) -> impl Future<Output = Result<Option<String>, Failure>> + Send;
+
+    fn create_tables(
+        connections: &Connections<Self>,
+    ) -> impl Future<Output = Result<(), Failure>> + Send;
+
+    /// Passes on the database's notifications, and is among `subscribed` while they arrive.
+    fn pass_on_wake_ups(
+        _connections: &Connections<Self>,
+        _subscribed: &Listeners,
+        _listener: &Listener,
+    ) -> impl Future<Output = ()> + Send {
+        async {}
+    }
 
     /// Runs any number of statements in one round trip.
     fn query(
@@ -44,9 +63,45 @@ pub(super) enum Setback {
     LockTimeout,
 }
 
-impl Setback {
-    pub(super) fn of<D: Dialect>(error: &sqlx::Error) -> Option<Self> {
-        D::setback(error.as_database_error()?)
+pub(super) struct Failure {
+    pub(super) error: StoreError,
+    pub(super) setback: Option<Setback>,
+}
+
+impl Failure {
+    pub(super) fn of<D: Dialect>(error: sqlx::Error) -> Self {
+        let setback = error.as_database_error().and_then(D::setback);
+        let lasting = match &error {
+            // These SQLSTATE classes are an unsupported feature, bad credentials, no such database
+            // or schema, and no rights.
+            sqlx::Error::Database(error) => error.code().is_some_and(|code| {
+                ["0A", "28", "3D", "3F", "42"].iter().any(|class| code.starts_with(class))
+            }),
+            // This is how rustls reports a certificate that it does not trust.
+            sqlx::Error::Io(error) => error.kind() == ErrorKind::InvalidData,
+            sqlx::Error::Configuration(_) | sqlx::Error::Tls(_) | sqlx::Error::Decode(_) => true,
+            _ => false,
+        };
+        let lacks_tls = lasting
+            && ["without TLS support", "or use TLS"]
+                .iter()
+                .any(|it| error.to_string().contains(it));
+        let context = match lacks_tls {
+            true => format!("{} (tower-lock's cargo feature `tls-aws-lc-rs` gives TLS)", D::NAME),
+            false => D::NAME.into(),
+        };
+        let new = if lasting { StoreError::permanent } else { StoreError::transient };
+        Self { error: new(context).with_source(error), setback }
+    }
+}
+
+pub(super) fn store_error<D: Dialect>(error: sqlx::Error) -> StoreError {
+    Failure::of::<D>(error).error
+}
+
+impl From<StoreError> for Failure {
+    fn from(error: StoreError) -> Self {
+        Self { error, setback: None }
     }
 }
 
@@ -66,8 +121,15 @@ impl Statements {
 
     /// The part called `name`, with `values` in place of `$1`, `$2` and so on.
     pub(super) fn fill(&self, name: &str, values: &[&str]) -> String {
-        let fill = |sql: String, (value, number)| sql.replace(&format!("${number}"), value);
-        values.iter().copied().zip(1..).fold(self.0[name].clone(), fill)
+        // In one pass, since a value may hold a `$` of its own.
+        let mut pieces = self.0[name].split('$');
+        let mut sql = pieces.next().unwrap_or_default().to_owned();
+        for piece in pieces {
+            let (number, rest) = piece.split_at(1);
+            sql += values[number.parse::<usize>().expect("a digit follows each `$`") - 1];
+            sql += rest;
+        }
+        sql
     }
 }
 
@@ -78,19 +140,4 @@ where
 {
     let columns = |row: &R| (0..row.len()).map(|index| row.try_get_unchecked(index)).collect();
     rows.iter().map(columns).collect()
-}
-
-pub(super) fn store_error<D: Dialect>(error: sqlx::Error) -> StoreError {
-    let lasting = match &error {
-        // These SQLSTATE classes are bad credentials, no such database or schema, and no rights.
-        sqlx::Error::Database(error) => error.code().is_some_and(|code| {
-            ["28", "3D", "3F", "42"].iter().any(|class| code.starts_with(class))
-        }),
-        // This is how rustls reports a certificate that it does not trust.
-        sqlx::Error::Io(error) => error.kind() == ErrorKind::InvalidData,
-        sqlx::Error::Configuration(_) | sqlx::Error::Tls(_) | sqlx::Error::Decode(_) => true,
-        _ => false,
-    };
-    let new = if lasting { StoreError::permanent } else { StoreError::transient };
-    new(D::NAME).with_source(error)
 }

@@ -31,13 +31,15 @@ pub(super) struct Line {
 }
 
 impl Line {
-    pub(super) fn parse(columns: Vec<String>) -> sqlx::Result<(Name, Self)> {
+    pub(super) fn parse(columns: Vec<String>) -> Result<(Name, Self), StoreError> {
         let [name, claims, expires, now, last_grant] =
             columns.try_into().expect("the `read` statement has five columns");
         // The columns are signed, and nothing that is read here lies before 1970.
         let number = |text: String| match text.parse::<i64>() {
             Ok(number) => Ok(number.max(0).unsigned_abs()),
-            Err(error) => Err(sqlx::Error::decode(error)),
+            Err(error) => {
+                Err(StoreError::permanent("a lock table has a bad number").with_source(error))
+            }
         };
         let (expires, now, last_grant) = (number(expires)?, number(now)?, number(last_grant)?);
         Ok((Name(name), Self { claims, expires, now, last_grant }))

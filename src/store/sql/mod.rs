@@ -18,7 +18,12 @@ mod postgres;
 mod table;
 mod url;
 
+use std::time::Duration;
+
 #[cfg(feature = "mysql")]
 pub use self::mysql::MySqlStore;
 #[cfg(feature = "postgres")]
 pub use self::postgres::PostgresStore;
+
+/// How long background work waits for a silent database.
+const PATIENCE: Duration = Duration::from_secs(2);

@@ -1,10 +1,15 @@
 //! Reading the lock table, and changing it in transactions.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
 
 use super::{
     connections::Connections,
-    dialect::{Dialect, Rows, Setback, store_error},
+    dialect::{Dialect, Failure, Rows, Setback},
     line::{Line, Name, format_claims},
 };
 use crate::store::{Ledger, Signal, StoreError};
@@ -20,21 +25,26 @@ pub(super) type Outcomes<T> = BTreeMap<Name, Result<T, StoreError>>;
 
 pub(super) struct Table<D: Dialect> {
     pub(super) connections: Connections<D>,
+    /// What goes before the tables' names, once they are found.
+    place: Mutex<Option<Arc<str>>>,
 }
 
 impl<D: Dialect> Table<D> {
     pub(super) fn new(dialect: D) -> Self {
-        Self { connections: Connections::new(dialect) }
+        Self { connections: Connections::new(dialect), place: Mutex::default() }
     }
 
     /// Reads the rows that there are for `names`, without locking them or waiting for a row.
-    pub(super) async fn read(&self, names: &BTreeSet<Name>) -> sqlx::Result<BTreeMap<Name, Line>> {
+    pub(super) async fn read(
+        &self,
+        names: &BTreeSet<Name>,
+    ) -> Result<BTreeMap<Name, Line>, Failure> {
         let rows = self.query("read", &Self::list(names)).await?;
-        rows.into_iter().map(Line::parse).collect()
+        Ok(rows.into_iter().map(Line::parse).collect::<Result<_, _>>()?)
     }
 
     /// Finds up to `limit` keys whose claims have all ended.
-    pub(super) async fn expired(&self, limit: usize) -> sqlx::Result<BTreeSet<Name>> {
+    pub(super) async fn expired(&self, limit: usize) -> Result<BTreeSet<Name>, Failure> {
         self.query("expired", &limit.to_string()).await.map(names_in)
     }
 
@@ -44,29 +54,28 @@ impl<D: Dialect> Table<D> {
         &self,
         mut names: BTreeSet<Name>,
         change: impl Fn(&Name, &mut Ledger, u64, &mut u64) -> T + Sync,
-    ) -> sqlx::Result<Outcomes<T>> {
+    ) -> Result<Outcomes<T>, Failure> {
         let mut outcomes = Outcomes::new();
         let mut attempts = 0;
         while !names.is_empty() {
             attempts += 1;
-            let error = match self.transact(&names, &change).await {
+            let failure = match self.transact(&names, &change).await {
                 Ok(changed) => {
                     outcomes.extend(changed);
                     break;
                 }
-                Err(error) => error,
+                Err(failure) => failure,
             };
-            match Setback::of::<D>(&error).filter(|_| attempts < ATTEMPTS) {
+            match failure.setback.filter(|_| attempts < ATTEMPTS) {
                 Some(Setback::MissingTable) => self.create().await?,
                 Some(Setback::Deadlock) => {}
                 Some(Setback::LockTimeout) => {
-                    let error = store_error::<D>(error);
                     for name in self.locked_among(&names).await? {
                         names.remove(&name);
-                        outcomes.insert(name, Err(error.clone()));
+                        outcomes.insert(name, Err(failure.error.clone()));
                     }
                 }
-                None => return Err(error),
+                None => return Err(failure),
             }
         }
         Ok(outcomes)
@@ -76,12 +85,13 @@ impl<D: Dialect> Table<D> {
         &self,
         names: &BTreeSet<Name>,
         change: &(impl Fn(&Name, &mut Ledger, u64, &mut u64) -> T + Sync),
-    ) -> sqlx::Result<Outcomes<T>> {
+    ) -> Result<Outcomes<T>, Failure> {
+        let place = self.place().await?;
         // An idle key gets an empty row to lock. The counter is read only once the locks are held,
         // so it includes every grant that these keys have had.
         let empty_rows: Vec<_> = names.iter().map(|name| Self::row(name, "", 0)).collect();
-        let lock = self.sql("lock", &[&empty_rows.join(",")]);
-        let read = self.sql("read", &[&Self::list(names)]);
+        let lock = self.sql("lock", &[&place, &empty_rows.join(",")]);
+        let read = self.sql("read", &[&place, &Self::list(names)]);
         let (session, rows) = self.connections.start(&(lock + &read)).await?;
 
         let mut outcomes = Outcomes::new();
@@ -97,9 +107,9 @@ impl<D: Dialect> Table<D> {
             outcomes.insert(name, outcome);
         }
         if !outcomes.keys().eq(names) {
-            return Err(sqlx::Error::Protocol("`tower_lock_keys` did not keep the names".into()));
+            return Err(StoreError::transient("`tower_lock_keys` did not keep the names").into());
         }
-        session.finish(&self.ending(writes)).await?;
+        session.finish(&self.ending(&place, writes)).await?;
         Ok(outcomes)
     }
 
@@ -123,17 +133,17 @@ impl<D: Dialect> Table<D> {
     }
 
     /// The statements that end a transaction.
-    fn ending(&self, writes: Writes) -> String {
+    fn ending(&self, place: &str, writes: Writes) -> String {
         let mut sql = String::new();
         if !writes.rows.is_empty() {
-            sql += &self.sql("save", &[&writes.rows.join(",")]);
+            sql += &self.sql("save", &[place, &writes.rows.join(",")]);
         }
         for idle in writes.idle.chunks(D::REMOVE_AT_ONCE) {
-            sql += &self.sql("remove", &[&idle.join(",")]);
+            sql += &self.sql("remove", &[place, &idle.join(",")]);
         }
         if let Some(grant) = writes.last_grant {
             let slot = fastrand::u8(..COUNTER_ROWS);
-            sql += &self.sql("count", &[&slot.to_string(), &grant.to_string()]);
+            sql += &self.sql("count", &[place, &slot.to_string(), &grant.to_string()]);
         }
         // With nothing to write, a rollback frees the rows without waiting for the disk.
         let end = if sql.is_empty() { "rollback" } else { "commit" };
@@ -141,25 +151,43 @@ impl<D: Dialect> Table<D> {
     }
 
     /// The keys whose rows someone else has locked.
-    async fn locked_among(&self, names: &BTreeSet<Name>) -> sqlx::Result<Vec<Name>> {
+    async fn locked_among(&self, names: &BTreeSet<Name>) -> Result<Vec<Name>, Failure> {
         let present = self.read(names).await?;
         let unlocked = names_in(self.query("unlocked", &Self::list(names)).await?);
         Ok(present.into_keys().filter(|name| !unlocked.contains(name)).collect())
     }
 
-    async fn create(&self) -> sqlx::Result<()> {
-        match self.connections.query(&self.sql("create", &[D::SCHEMA])).await {
+    async fn place(&self) -> Result<Arc<str>, Failure> {
+        if let Some(place) = self.place.lock().clone() {
+            return Ok(place);
+        }
+        let place = D::find_tables(&self.connections).await?.ok_or_else(|| Failure {
+            error: StoreError::transient("the lock tables are still being created"),
+            setback: Some(Setback::MissingTable),
+        })?;
+        Ok(self.place.lock().insert(place.into()).clone())
+    }
+
+    async fn create(&self) -> Result<(), Failure> {
+        *self.place.lock() = None;
+        match D::create_tables(&self.connections).await {
             // Another instance is still at it.
-            Err(error) if Setback::of::<D>(&error) == Some(Setback::LockTimeout) => Ok(()),
-            outcome => outcome.map(drop),
+            Err(Failure { setback: Some(Setback::LockTimeout), .. }) => Ok(()),
+            outcome => outcome,
         }
     }
 
     /// Runs a statement that only reads. A table that is not there yet has no rows.
-    async fn query(&self, statement: &str, value: &str) -> sqlx::Result<Rows> {
-        let sql = self.sql("query", &[&self.sql(statement, &[value])]);
-        match self.connections.query(&sql).await {
-            Err(error) if Setback::of::<D>(&error) == Some(Setback::MissingTable) => Ok(Vec::new()),
+    async fn query(&self, statement: &str, value: &str) -> Result<Rows, Failure> {
+        let rows = async {
+            let sql = self.sql(statement, &[&self.place().await?, value]);
+            self.connections.query(&self.sql("query", &[&sql])).await
+        };
+        match rows.await {
+            Err(Failure { setback: Some(Setback::MissingTable), .. }) => {
+                *self.place.lock() = None;
+                Ok(Vec::new())
+            }
             rows => rows,
         }
     }

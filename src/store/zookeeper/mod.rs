@@ -1,12 +1,14 @@
 //! Claims as ephemeral sequential nodes. A round is one pipeline of requests.
 
 mod claims;
+mod connect;
 mod owned;
 mod paths;
 mod session;
 mod writes;
 
 use std::{
+    fmt,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -18,12 +20,12 @@ use zookeeper_client::{AddWatchMode, EventType};
 
 use self::{
     owned::Owned,
-    session::{Listeners, Session, failed},
+    session::{Session, failed},
 };
 use super::{
-    Listener, StoreError, async_trait,
-    consensus::{Cluster, Lines, Node, Nodes, Report, Round, Step, store_of_lines},
-    plumbing::Link,
+    Credentials, StoreError, async_trait,
+    consensus::{Cluster, Lines, Node, Nodes, Report, Round, Standings, Step},
+    plumbing::{Link, forward_store},
 };
 
 /// The session timeout until a locker has told its lease.
@@ -56,27 +58,48 @@ impl ZooKeeperStore {
     ///
     /// If the URL is malformed or has an unknown parameter.
     pub fn from_url(url: &str) -> Result<Self, StoreError> {
-        let cluster = Cluster::parse(url, "zookeeper", 2181)?;
-        Ok(Self(Lines::new(Arc::new_cyclic(|this| ZooKeeper {
+        Cluster::parse(url, "zookeeper", 2181).map(Self::new)
+    }
+
+    /// Logs in with credentials that rotate. Default: those of the URL.
+    ///
+    /// To ZooKeeper another password is another user, whom the root's ACL has to admit.
+    #[must_use]
+    pub fn credentials(self, credentials: Credentials) -> Self {
+        let mut cluster = self.0.nodes.cluster.clone();
+        cluster.credentials = Some(credentials);
+        Self::new(cluster)
+    }
+
+    fn new(cluster: Cluster) -> Self {
+        let standings = Arc::<Mutex<Standings>>::default();
+        let zookeeper = Arc::new_cyclic(|this| ZooKeeper {
             cluster,
             link: Link::new(),
             timeout: Mutex::new(DEFAULT_TIMEOUT),
-            listeners: Listeners::default(),
+            standings: standings.clone(),
             owned: sync::Mutex::default(),
             this: this.clone(),
             reaper: Mutex::default(),
-        }))))
+        });
+        Self(Lines::new(zookeeper, standings))
     }
 }
 
-store_of_lines!(ZooKeeperStore, max_batch: ZooKeeper::MAX_STEPS, max_in_flight: 1);
+forward_store!(for ZooKeeperStore, |this| this.0);
+
+impl fmt::Debug for ZooKeeperStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ZooKeeperStore").field(&self.0.nodes.cluster).finish()
+    }
+}
 
 struct ZooKeeper {
     cluster: Cluster,
     link: Link<Session>,
     /// The session timeout to ask for.
     timeout: Mutex<Duration>,
-    listeners: Listeners,
+    standings: Arc<Mutex<Standings>>,
     /// Held for a whole round, so that no two rounds create a node for one claim.
     owned: sync::Mutex<Owned>,
     this: Weak<Self>,
@@ -89,7 +112,7 @@ impl ZooKeeper {
         let timeout = *self.timeout.lock();
         let usable =
             |session: &Session| session.is_open() && (!unused || session.asked_for == timeout);
-        let listeners = self.listeners.clone();
+        let listeners = self.standings.lock().listeners.clone();
         let open = move |cluster| Session::open(cluster, timeout, listeners.clone());
         self.link.get(usable, &self.cluster, open).await
     }
@@ -105,7 +128,10 @@ impl ZooKeeper {
     /// Removes the claims whose lease is over, which the session would keep for ever.
     async fn reap(&self) -> Result<(), StoreError> {
         let mut owned = self.owned.lock().await;
-        for overdue in owned.claims.overdue().chunks(Self::MAX_STEPS) {
+        let mut overdue = owned.claims.overdue();
+        // A grant may have lengthened a waiting claim's lease.
+        overdue.retain(|op| !self.standings.lock().is_promised(op.claim));
+        for overdue in overdue.chunks(Self::MAX_STEPS) {
             let steps: Vec<_> = overdue.iter().map(Step::remove).collect();
             owned.run(&*self.session(false).await?, &steps).await?;
         }
@@ -126,6 +152,7 @@ async fn keep_reaping(store: Weak<ZooKeeper>) {
 #[async_trait]
 impl Nodes for ZooKeeper {
     const MAX_STEPS: usize = 128;
+    const MAX_IN_FLIGHT: usize = 1;
 
     async fn run(&self, steps: &[Step<'_>]) -> Result<Round, StoreError> {
         self.start_reaper();
@@ -171,8 +198,7 @@ impl Nodes for ZooKeeper {
         }
     }
 
-    fn add_listener(&self, listener: &Listener) {
-        *self.timeout.lock() = listener.lease();
-        self.listeners.lock().insert(listener.instance(), listener.clone());
+    fn note_lease(&self, lease: Duration) {
+        *self.timeout.lock() = lease;
     }
 }

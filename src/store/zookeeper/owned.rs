@@ -229,7 +229,8 @@ impl Owned {
             self.claims.record(planned, Some(created), Instant::now() + lease);
             let (grant, until) =
                 (session.floor + created.zxid as u64, session_end.min(sent + lease));
-            Some(Kept { node: created.node, grant, lease, until })
+            let until_if_granted = session_end.min(sent + step.op.lease);
+            Some(Kept { node: created.node, grant, lease, until, until_if_granted })
         };
         let kept: Vec<_> = plan.iter().zip(nodes).map(keep).collect();
         if session_end <= Instant::now() && kept.iter().any(Option::is_some) {

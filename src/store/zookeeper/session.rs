@@ -1,35 +1,26 @@
 //! One session, and how long the leader is sure to keep it.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::VecDeque,
     sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
 
-use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::{
-    net::TcpStream,
     task::JoinHandle,
     time::{Instant, sleep_until},
 };
 use zookeeper_client::{Acls, Client, CreateMode, CreateOptions, Error, StateWatcher};
 
-use super::paths;
+use super::{connect::connect, paths};
 use crate::store::{
-    InstanceId, Listener, Signal, StoreError,
+    StoreError,
     consensus::{Cluster, Node},
+    plumbing::Listeners,
 };
 
-/// A server that is silent for this long is left for another.
-const SILENCE: Duration = Duration::from_secs(2);
-/// ZooKeeper takes the timeout as 32 bits of milliseconds.
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
-/// The client also allows itself only this long to connect.
-const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 const BEATS_PER_TIMEOUT: u32 = 8;
-
-pub(super) type Listeners = Arc<Mutex<HashMap<InstanceId, Listener>>>;
 
 pub(super) struct Session {
     pub client: Client,
@@ -51,9 +42,9 @@ impl Session {
         timeout: Duration,
         listeners: Listeners,
     ) -> Result<Arc<Self>, StoreError> {
-        let opened = Instant::now();
-        let client = connect(&cluster, timeout).await?;
-        let acls = if cluster.login.is_some() { Acls::creator_all() } else { Acls::anyone_all() };
+        let login = cluster.login().await?;
+        let (client, opened) = connect(&cluster, login.as_ref(), timeout).await?;
+        let acls = if login.is_some() { Acls::creator_all() } else { Acls::anyone_all() };
         let floor = prepare(&client, &cluster, acls).await.map_err(failed)?;
         let (root, beats, heart) = (cluster.root, Mutex::default(), OnceLock::new());
         let session =
@@ -116,7 +107,7 @@ impl Session {
     }
 
     pub async fn restore_root(&self) -> Result<(), StoreError> {
-        self.client.mkdir(&self.root, &self.options(CreateMode::Persistent)).await.map_err(failed)
+        create_root(&self.client, &self.root, self.acls).await.map_err(failed)
     }
 
     /// The earliest end of the session, given that a write sent at `sent` was committed.
@@ -136,9 +127,7 @@ impl Session {
 async fn announce_changes(mut states: StateWatcher, listeners: Listeners) {
     loop {
         states.changed().await;
-        for listener in listeners.lock().values() {
-            listener.send(Signal::CheckAll);
-        }
+        listeners.check_all();
     }
 }
 
@@ -156,69 +145,12 @@ async fn keep_beating(session: Weak<Session>) {
     }
 }
 
-async fn connect(cluster: &Cluster, timeout: Duration) -> Result<Client, StoreError> {
-    let mut connector = Client::connector()
-        .with_session_timeout(timeout.clamp(SHORTEST_TIMEOUT, LONGEST_TIMEOUT))
-        .with_connection_timeout(SILENCE)
-        .with_fail_eagerly()
-        // Closing the session would end its claims before the validity that was reported.
-        .with_detached();
-    if let Some((user, password)) = &cluster.login {
-        connector = connector.with_auth("digest", format!("{user}:{password}").as_bytes());
-    }
-    let servers = cluster.servers.join(",");
-    let connected = match cluster.tls {
-        #[cfg(feature = "zookeeper-tls")]
-        true => connector.with_tls(tls(cluster)?).secure_connect(&servers).await,
-        #[cfg(not(feature = "zookeeper-tls"))]
-        true => {
-            return Err(StoreError::permanent(
-                "TLS to ZooKeeper needs tower-lock's cargo feature `zookeeper-tls`",
-            ));
-        }
-        false => connector.connect(&servers).await,
-    };
-    match connected {
-        Err(Error::NoHosts | Error::Timeout | Error::ConnectionLoss) => {
-            Err(diagnose(cluster).await)
-        }
-        connected => connected.map_err(failed),
-    }
-}
-
-#[cfg(feature = "zookeeper-tls")]
-fn tls(cluster: &Cluster) -> Result<zookeeper_client::TlsOptions, StoreError> {
-    crate::store::plumbing::tls::refuse_two_providers()?;
-    let unusable = |error| StoreError::permanent("cannot use the TLS files").with_source(error);
-    let ca =
-        cluster.ca()?.ok_or_else(|| StoreError::permanent("TLS to ZooKeeper needs `tls_ca`"))?;
-    let tls = zookeeper_client::TlsOptions::new().with_pem_ca(&ca).map_err(unusable)?;
-    match cluster.identity()? {
-        Some((cert, key)) => tls.with_pem_identity(&cert, &key).map_err(unusable),
-        None => Ok(tls),
-    }
-}
-
-/// The client does not say why it found no server.
-async fn diagnose(cluster: &Cluster) -> StoreError {
-    let probes = join_all(cluster.servers.iter().map(TcpStream::connect)).await;
-    if probes.iter().all(Result::is_err)
-        && let Some(Err(error)) = probes.into_iter().next()
-    {
-        return StoreError::transient("cannot reach ZooKeeper").with_source(error);
-    }
-    StoreError::transient(match cluster.tls {
-        true => "ZooKeeper gave no session: a TLS certificate was refused, or it has no quorum",
-        false => "ZooKeeper gave no session: it has no quorum, is full, or expects TLS",
-    })
-}
-
 /// Makes the root if need be, and returns the highest floor that any instance was given.
 async fn prepare(client: &Client, cluster: &Cluster, acls: Acls<'_>) -> Result<u64, Error> {
     let persistent = CreateMode::Persistent.with_acls(acls);
     // Unlike a test for existence, this needs the right to read.
     match client.get_data(&cluster.root).await {
-        Err(Error::NoNode) => client.mkdir(&cluster.root, &persistent).await?,
+        Err(Error::NoNode) => create_root(client, &cluster.root, acls).await?,
         found => drop(found?),
     }
     let stored = match client.list_children(&cluster.floors()).await {
@@ -229,6 +161,14 @@ async fn prepare(client: &Client, cluster: &Cluster, acls: Acls<'_>) -> Result<u
         client.mkdir(&format!("{}/{}", cluster.floors(), cluster.floor), &persistent).await?;
     }
     Ok(cluster.floor.max(stored))
+}
+
+/// Leaves the nodes above the root open, since other programs may keep theirs there.
+async fn create_root(client: &Client, root: &str, acls: Acls<'_>) -> Result<(), Error> {
+    if let Some((parent, _)) = root.rsplit_once('/').filter(|(parent, _)| !parent.is_empty()) {
+        client.mkdir(parent, &CreateMode::Persistent.with_acls(Acls::anyone_all())).await?;
+    }
+    client.mkdir(root, &CreateMode::Persistent.with_acls(acls)).await
 }
 
 /// Tells a missing node from a failure.

@@ -1,17 +1,21 @@
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use sqlx::{
     AssertSqlSafe, ConnectOptions, MySqlConnection, MySqlPool,
     error::DatabaseError,
-    mysql::{MySqlConnectOptions, MySqlDatabaseError},
+    mysql::{MySqlConnectOptions, MySqlDatabaseError, MySqlSslMode},
 };
 
 use super::{
-    dialect::{Dialect, Rows, Setback, Statements, as_text},
+    connections::Connections,
+    dialect::{Dialect, Failure, Rows, Setback, Statements, as_text, store_error},
     operations::SqlStore,
     url,
 };
-use crate::store::{Capabilities, Inspection, Listener, Op, Reply, Store, StoreError, async_trait};
+use crate::store::{
+    Credentials, StoreError,
+    plumbing::{forward_store, tls},
+};
 
 const ACCEPT_LOST_COMMITS: &str = "accept-lost-commits";
 
@@ -35,16 +39,15 @@ impl MySqlStore {
 
     /// A store at `mysql://user:password@host:port/database`, which connects on first use.
     /// The parameters are those of [`MySqlConnectOptions`], such as `ssl-mode` and `ssl-ca`, and
-    /// [`accept-lost-commits`](Self::accept_lost_commits).
+    /// [`accept-lost-commits`](Self::accept_lost_commits). Others are ignored, as by sqlx.
     ///
     /// # Errors
     ///
-    /// If the URL is malformed or has an unknown parameter.
+    /// If the URL is malformed, or misspells `accept-lost-commits` or `ssl-mode`.
     pub fn from_url(url: &str) -> Result<Self, StoreError> {
-        let (options, url): (MySqlConnectOptions, _) =
-            url::parse(url, ["mysql", "mariadb"], is_parameter)?;
-        let accept = url.query_pairs().find(|(name, _)| name == ACCEPT_LOST_COMMITS);
-        let accept = accept.map_or(Ok(false), |(_, value)| value.to_lowercase().parse());
+        let (options, accept): (MySqlConnectOptions, _) =
+            url::parse(url, &["mysql", "mariadb"], ACCEPT_LOST_COMMITS, is_parameter)?;
+        let accept = accept.map_or(Ok(false), |value| value.to_lowercase().parse());
         let accept = accept.map_err(|error| {
             StoreError::permanent(format!("invalid `{ACCEPT_LOST_COMMITS}`")).with_source(error)
         })?;
@@ -63,42 +66,26 @@ impl MySqlStore {
     /// Whether to use a server that acknowledges a commit before it is on disk. After a crash, such
     /// a server can grant a key that is still held. Default: `false`.
     #[must_use]
-    pub fn accept_lost_commits(mut self, accept: bool) -> Self {
-        self.0.table.connections.dialect.accept_lost_commits = accept;
-        self
+    pub fn accept_lost_commits(self, accept: bool) -> Self {
+        Self(SqlStore::new(MySql { accept_lost_commits: accept, ..self.0.dialect().clone() }))
+    }
+
+    /// Logs in with credentials that rotate. Default: those of the URL or the pool.
+    ///
+    /// A server that checks tokens asks for them in clear text, which is allowed where `ssl-mode`
+    /// verifies that server.
+    #[must_use]
+    pub fn credentials(self, credentials: Credentials) -> Self {
+        Self(SqlStore::new(MySql { credentials: Some(credentials), ..self.0.dialect().clone() }))
     }
 
     fn new(options: impl Fn() -> MySqlConnectOptions + Send + Sync + 'static) -> Self {
-        Self(SqlStore::new(MySql { options: Box::new(options), accept_lost_commits: false }))
+        let options = Arc::new(options);
+        Self(SqlStore::new(MySql { options, credentials: None, accept_lost_commits: false }))
     }
 }
 
-#[async_trait]
-impl Store for MySqlStore {
-    fn capabilities(&self) -> Capabilities {
-        self.0.capabilities()
-    }
-
-    async fn check(&self) -> Result<(), StoreError> {
-        self.0.check().await
-    }
-
-    async fn apply(&self, batch: &[Op]) -> Result<Vec<Result<Reply, StoreError>>, StoreError> {
-        self.0.apply(batch).await
-    }
-
-    async fn listen(&self, listener: Listener) {
-        self.0.listen(listener).await;
-    }
-
-    async fn inspect(&self, name: &str) -> Result<Inspection, StoreError> {
-        self.0.inspect(name).await
-    }
-
-    async fn force_release(&self, name: &str) -> Result<usize, StoreError> {
-        self.0.force_release(name).await
-    }
-}
+forward_store!(for MySqlStore, |this| this.0);
 
 impl fmt::Debug for MySqlStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -106,9 +93,30 @@ impl fmt::Debug for MySqlStore {
     }
 }
 
+#[derive(Clone)]
 struct MySql {
-    options: Box<dyn Fn() -> MySqlConnectOptions + Send + Sync>,
+    options: Arc<dyn Fn() -> MySqlConnectOptions + Send + Sync>,
+    credentials: Option<Credentials>,
     accept_lost_commits: bool,
+}
+
+impl MySql {
+    async fn options(&self) -> Result<MySqlConnectOptions, StoreError> {
+        let mut options = (self.options)().disable_statement_logging();
+        let ssl_mode = options.get_ssl_mode();
+        if matches!(ssl_mode, MySqlSslMode::VerifyCa) {
+            tls::refuse_two_providers()?;
+        }
+        if let Some(credentials) = &self.credentials {
+            let login = credentials.login().await?;
+            let user = login.user.unwrap_or_else(|| options.get_username().into());
+            options = options.username(&user).password(&login.password);
+            if matches!(ssl_mode, MySqlSslMode::VerifyCa | MySqlSslMode::VerifyIdentity) {
+                options = options.enable_cleartext_plugin(true);
+            }
+        }
+        Ok(options)
+    }
 }
 
 impl Dialect for MySql {
@@ -120,19 +128,29 @@ impl Dialect for MySql {
     // Given a list, the planner may scan the table whatever the hints, and so lock others' rows.
     const REMOVE_AT_ONCE: usize = 1;
 
-    async fn connect(&self) -> sqlx::Result<MySqlConnection> {
-        let mut connection = (self.options)().disable_statement_logging().connect().await?;
+    async fn connect(&self) -> Result<MySqlConnection, StoreError> {
+        let mut connection = self.options().await?.connect().await.map_err(store_error::<Self>)?;
         let connect = Statements::parse(Self::STATEMENTS).fill("connect", &[]);
-        let lax_settings = Self::query(&mut connection, &connect).await?.concat();
+        let lax_settings = Self::query(&mut connection, &connect).await;
+        let lax_settings = lax_settings.map_err(store_error::<Self>)?.concat();
         if lax_settings.is_empty() || self.accept_lost_commits {
             return Ok(connection);
         }
         let refusal = format!(
-            "a crash of this server can forget a granted lock: set {} to 1, or pass \
+            "a crash of this MySQL server can forget a granted lock: set {} to 1, or pass \
              `{ACCEPT_LOST_COMMITS}=true`",
             lax_settings.join(" and ")
         );
-        Err(sqlx::Error::Configuration(refusal.into()))
+        Err(StoreError::permanent(refusal))
+    }
+
+    /// They are in the connection's database, whoever the user is.
+    async fn find_tables(_: &Connections<Self>) -> Result<Option<String>, Failure> {
+        Ok(Some(String::new()))
+    }
+
+    async fn create_tables(connections: &Connections<Self>) -> Result<(), Failure> {
+        connections.query(Self::SCHEMA).await.map(drop)
     }
 
     async fn query(connection: &mut MySqlConnection, sql: &str) -> sqlx::Result<Rows> {
@@ -154,7 +172,7 @@ impl Dialect for MySql {
 }
 
 fn is_parameter(name: &str) -> bool {
-    const NAMES: &str = "sslmode ssl-mode sslca ssl-ca sslcert ssl-cert sslkey ssl-key \
+    const NAMES: &str = "sslca ssl-ca sslcert ssl-cert sslkey ssl-key \
         tls-sni-servername charset collation statement-cache-capacity socket timezone time-zone";
-    NAMES.split(' ').any(|known| known == name) || name == ACCEPT_LOST_COMMITS
+    NAMES.split(' ').any(|known| known == name)
 }

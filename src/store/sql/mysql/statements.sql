@@ -1,4 +1,5 @@
 -- What the store says to MySQL and MariaDB.
+-- Where a statement names a table, $1 is what goes before that name.
 
 -- name: connect
 -- READ COMMITTED locks no gaps, so transactions on different keys do not meet.
@@ -8,14 +9,11 @@ SET SESSION autocommit = 1, completion_type = 'NO_CHAIN', innodb_lock_wait_timeo
 SELECT 'innodb_flush_log_at_trx_commit' FROM DUAL WHERE @@innodb_flush_log_at_trx_commit IN (0, 2)
 UNION SELECT 'sync_binlog' FROM DUAL WHERE @@log_bin AND @@sync_binlog <> 1;
 
--- name: create
-$1
-
 -- name: lock
 -- The server ends the session of a client that freezes while it has rows locked.
 SET SESSION wait_timeout = 1;
 START TRANSACTION;
-INSERT INTO tower_lock_keys (name, claims, expires) VALUES $1
+INSERT INTO $1tower_lock_keys (name, claims, expires) VALUES $2
 ON DUPLICATE KEY UPDATE expires = expires;
 
 -- name: query
@@ -24,19 +22,19 @@ $1
 -- name: read
 SELECT LOWER(HEX(name)), claims, expires,
     TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)),
-    (SELECT COALESCE(MAX(last_grant), 0) FROM tower_lock_counter)
-FROM tower_lock_keys WHERE name IN ($1);
+    (SELECT COALESCE(MAX(last_grant), 0) FROM $1tower_lock_counter)
+FROM $1tower_lock_keys WHERE name IN ($2);
 
 -- name: save
-INSERT INTO tower_lock_keys (name, claims, expires) VALUES $1
+INSERT INTO $1tower_lock_keys (name, claims, expires) VALUES $2
 ON DUPLICATE KEY UPDATE claims = VALUES(claims), expires = VALUES(expires);
 
 -- name: remove
-DELETE FROM tower_lock_keys WHERE name = $1;
+DELETE FROM $1tower_lock_keys WHERE name = $2;
 
 -- name: count
-INSERT INTO tower_lock_counter (slot, last_grant) VALUES ($1, $2)
-ON DUPLICATE KEY UPDATE last_grant = GREATEST(last_grant, $2);
+INSERT INTO $1tower_lock_counter (slot, last_grant) VALUES ($2, $3)
+ON DUPLICATE KEY UPDATE last_grant = GREATEST(last_grant, $3);
 
 -- name: wake
 -- There are no notifications: waiters poll.
@@ -50,8 +48,19 @@ ROLLBACK;
 SET SESSION wait_timeout = DEFAULT;
 
 -- name: unlocked
-SELECT LOWER(HEX(name)) FROM tower_lock_keys WHERE name IN ($1) FOR UPDATE SKIP LOCKED;
+SELECT LOWER(HEX(name)) FROM $1tower_lock_keys WHERE name IN ($2) FOR UPDATE SKIP LOCKED;
 
 -- name: expired
-SELECT LOWER(HEX(name)) FROM tower_lock_keys
-WHERE expires <= TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) LIMIT $1;
+SELECT LOWER(HEX(name)) FROM $1tower_lock_keys
+WHERE expires <= TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) LIMIT $2;
+
+-- name: heartbeat
+SELECT 1;
+
+-- name: take_seat
+-- Gives the id of the session that still has the seat.
+SELECT COALESCE(IS_USED_LOCK('$1'), 0) FROM (SELECT GET_LOCK('$1', 0) AS taken) AS seat
+WHERE taken = 0;
+
+-- name: evict
+KILL CONNECTION $1;

@@ -1,16 +1,12 @@
 -- What the store says to PostgreSQL. Settings are LOCAL, so none outlives a pooler's transaction.
-
--- name: create
--- IF NOT EXISTS alone fails when two sessions run it at once. The number spells "towerloc".
-SELECT pg_advisory_xact_lock(8390055908409634659);
-$1
+-- Where a statement names a table, $1 is what goes before that name.
 
 -- name: lock
 -- The server ends the session of a client that freezes while it has rows locked.
 BEGIN ISOLATION LEVEL READ COMMITTED;
 SET LOCAL idle_in_transaction_session_timeout = '1s';
 SET LOCAL lock_timeout = '1s';
-INSERT INTO tower_lock_keys (name, claims, expires) VALUES $1
+INSERT INTO $1tower_lock_keys (name, claims, expires) VALUES $2
 ON CONFLICT (name) DO UPDATE SET expires = 0 WHERE false;
 
 -- name: query
@@ -22,18 +18,18 @@ $1
 -- name: read
 SELECT encode(name, 'hex'), claims, expires,
     (SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint),
-    (SELECT coalesce(max(last_grant), 0) FROM tower_lock_counter)
-FROM tower_lock_keys WHERE name IN ($1);
+    (SELECT coalesce(max(last_grant), 0) FROM $1tower_lock_counter)
+FROM $1tower_lock_keys WHERE name IN ($2);
 
 -- name: save
-INSERT INTO tower_lock_keys (name, claims, expires) VALUES $1
+INSERT INTO $1tower_lock_keys (name, claims, expires) VALUES $2
 ON CONFLICT (name) DO UPDATE SET claims = excluded.claims, expires = excluded.expires;
 
 -- name: remove
-DELETE FROM tower_lock_keys WHERE name IN ($1);
+DELETE FROM $1tower_lock_keys WHERE name IN ($2);
 
 -- name: count
-INSERT INTO tower_lock_counter AS counter (slot, last_grant) VALUES ($1, $2)
+INSERT INTO $1tower_lock_counter AS counter (slot, last_grant) VALUES ($2, $3)
 ON CONFLICT (slot) DO UPDATE SET last_grant = greatest(counter.last_grant, excluded.last_grant);
 
 -- name: wake
@@ -49,11 +45,67 @@ COMMIT;
 ROLLBACK;
 
 -- name: unlocked
-SELECT encode(name, 'hex') FROM tower_lock_keys WHERE name IN ($1) FOR UPDATE SKIP LOCKED;
+SELECT encode(name, 'hex') FROM $1tower_lock_keys WHERE name IN ($2) FOR UPDATE SKIP LOCKED;
 
 -- name: expired
-SELECT encode(name, 'hex') FROM tower_lock_keys
-WHERE expires <= (extract(epoch FROM now()) * 1000000)::bigint LIMIT $1;
+SELECT encode(name, 'hex') FROM $1tower_lock_keys
+WHERE expires <= (extract(epoch FROM now()) * 1000000)::bigint LIMIT $2;
 
 -- name: heartbeat
 SELECT 1;
+
+-- name: listen
+LISTEN tower_lock_$1;
+
+-- name: take_seat
+-- Ends the sessions whose last statement came from this seat, and gives their ids. One that has
+-- only just gone idle may be a pooler's, and about to serve someone else.
+SET LOCAL ROLE NONE;
+SELECT pid, pg_terminate_backend(pid) FROM pg_stat_activity
+WHERE starts_with(query, '/* $1 */') AND pid <> pg_backend_pid() AND usename = session_user
+    AND (state <> 'idle' OR state_change < now() - interval '1s');
+
+-- name: evict
+-- `take_seat` has done it.
+
+-- name: sets
+-- Each set of lock tables, best first: the one that the client's own search_path finds, then those
+-- for any store, then those that were set apart.
+SELECT nspname,
+    CASE WHEN pg_table_is_visible(keys.oid)
+            AND (SELECT source = 'client' FROM pg_settings WHERE name = 'search_path') THEN 1
+        WHEN obj_description(keys.oid, 'pg_class') = 'Set apart by lock-schema' THEN 3
+        ELSE 2 END,
+    has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(keys.oid, 'SELECT')
+FROM pg_class AS keys JOIN pg_namespace ON pg_namespace.oid = relnamespace
+WHERE relname = 'tower_lock_keys' AND relkind IN ('r', 'p') AND relpersistence <> 't'
+ORDER BY 2, 1;
+
+-- name: plan
+-- One instance at a time looks for tables and creates them. The number spells "towerloc".
+BEGIN ISOLATION LEVEL READ COMMITTED;
+SET LOCAL idle_in_transaction_session_timeout = '1s';
+SET LOCAL lock_timeout = '1s';
+SELECT pg_advisory_xact_lock(8390055908409634659);
+
+-- name: home
+-- Where new tables go unless $1 says so, and whether that schema exists. REST gateways publish
+-- `public`, so it is the last choice.
+SELECT home, EXISTS (SELECT FROM pg_namespace WHERE nspname = home)
+FROM coalesce(
+    convert_from($1, 'UTF8'),
+    (SELECT current_schema()::text FROM pg_settings WHERE name = 'search_path' AND (source = 'client'
+        OR NOT (has_database_privilege(current_database(), 'CREATE')
+            OR coalesce(has_schema_privilege(to_regnamespace('tower_lock'), 'CREATE'), false)))),
+    'tower_lock'
+) AS home;
+
+-- name: create_schema
+CREATE SCHEMA IF NOT EXISTS $1;
+
+-- name: create
+SET LOCAL search_path = $1;
+$2
+
+-- name: set_apart
+COMMENT ON TABLE tower_lock_keys IS 'Set apart by lock-schema';

@@ -3,108 +3,110 @@
 //! Through a pooler in transaction mode `LISTEN` succeeds and nothing arrives. So waiters go on
 //! polling until a notification sent on another connection has come through.
 
-use std::{convert::Infallible, io, sync::atomic::Ordering, time::Duration};
+use std::{convert::Infallible, io};
 
 use sqlx::{
     AssertSqlSafe,
     postgres::{PgListener, PgPoolOptions},
 };
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::Postgres;
 use crate::store::{
-    Listener, Signal,
-    sql::operations::{PATIENCE, SqlStore},
+    Listener, Signal, StoreError,
+    plumbing::{Ended, HEARTBEAT, Listeners, connect_patiently, keep_subscribed},
+    sql::{
+        PATIENCE,
+        connections::{Connections, Seat},
+        dialect::store_error,
+    },
 };
 
-/// How long the connection may be quiet before it is tested.
-const HEARTBEAT: Duration = Duration::from_secs(5);
-const AFTER_FAILURE: Duration = Duration::from_millis(500);
-const AFTER_SILENCE: Duration = Duration::from_secs(60);
+pub(super) struct WakeUps<'a> {
+    pub connections: &'a Connections<Postgres>,
+    pub subscribed: &'a Listeners,
+    pub listener: &'a Listener,
+    pub seat: Seat,
+}
 
-pub(super) async fn pass_on(store: &SqlStore<Postgres>, listener: &Listener) {
-    let mut was_silent = false;
-    loop {
-        let pause = match subscribe(store, listener).await {
-            Ok(Some(subscription)) => {
-                was_silent = false;
-                let Err(error) = relay(store, listener, subscription).await;
-                tracing::debug!(%error, "lost the connection for PostgreSQL's notifications");
-                AFTER_FAILURE
-            }
-            Ok(None) => {
-                if !std::mem::replace(&mut was_silent, true) {
-                    tracing::info!("PostgreSQL's notifications do not arrive, so waiters poll");
+impl WakeUps<'_> {
+    pub async fn pass_on(&self) -> Infallible {
+        keep_subscribed(|| async {
+            match self.subscribe().await {
+                Ok(Some(subscription)) => {
+                    let Err(error) = self.relay(subscription).await;
+                    tracing::debug!(%error, "lost the connection for PostgreSQL's notifications");
+                    Ended::Cut
                 }
-                AFTER_SILENCE
+                Ok(None) => Ended::Refused(StoreError::permanent(
+                    "PostgreSQL's notifications do not arrive, as through a pooler",
+                )),
+                Err(error) => Ended::Failed(error),
             }
-            Err(_) => AFTER_FAILURE,
-        };
-        sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
+        })
+        .await
     }
-}
 
-/// Listens on the instance's channel, or gives `None` if notifications do not arrive.
-async fn subscribe(
-    store: &SqlStore<Postgres>,
-    listener: &Listener,
-) -> sqlx::Result<Option<PgListener>> {
-    let connections = &store.table.connections;
-    let pool = PgPoolOptions::new().max_connections(1).max_lifetime(None).idle_timeout(None);
-    let pool = pool.connect_lazy_with(connections.dialect.options());
-    let mut subscription = in_time(PgListener::connect_with(&pool)).await?;
-    subscription.eager_reconnect(false);
+    /// Listens on the instance's channel, or gives `None` if notifications do not arrive.
+    async fn subscribe(&self) -> Result<Option<PgListener>, StoreError> {
+        self.command("take_seat", &[&self.seat.name()]).await?;
+        let mut subscription = connect_patiently(|| self.connect()).await?;
+        subscription.eager_reconnect(false);
 
-    // A pooler leaves its server connection listening, so the test has a channel of its own.
-    let probe = format!("probe_{:016x}", fastrand::u64(..));
-    in_time(subscription.listen(&format!("tower_lock_{probe}"))).await?;
-    in_time(connections.query(&connections.statements.fill("wake", &[&probe, ""]))).await?;
-    let Ok(heard) = timeout(PATIENCE, subscription.try_recv()).await else { return Ok(None) };
-    heard?.ok_or_else(closed)?;
+        // A pooler leaves its server connection listening, so the test has a channel of its own.
+        let probe = format!("probe_{:016x}", fastrand::u64(..));
+        self.listen(&mut subscription, &probe).await?;
+        self.command("wake", &[&probe, ""]).await?;
+        let Ok(heard) = timeout(PATIENCE, subscription.try_recv()).await else { return Ok(None) };
+        heard.map_err(failed)?.ok_or_else(closed)?;
 
-    in_time(subscription.listen(&format!("tower_lock_{}", listener.instance()))).await?;
-    Ok(Some(subscription))
-}
+        self.listen(&mut subscription, &self.listener.instance().to_string()).await?;
+        Ok(Some(subscription))
+    }
 
-async fn relay(
-    store: &SqlStore<Postgres>,
-    listener: &Listener,
-    mut subscription: PgListener,
-) -> sqlx::Result<Infallible> {
-    let _promise = Promise::new(store, listener);
-    loop {
-        match timeout(HEARTBEAT, subscription.try_recv()).await {
-            Ok(heard) => {
-                let signal = parse(heard?.ok_or_else(closed)?.payload());
-                listener.send(signal.unwrap_or(Signal::CheckAll));
-            }
-            Err(_) => {
-                let heartbeat = store.table.connections.statements.fill("heartbeat", &[]);
-                in_time(sqlx::raw_sql(AssertSqlSafe(heartbeat)).execute(&mut subscription)).await?;
+    async fn connect(&self) -> Result<PgListener, StoreError> {
+        let pool = PgPoolOptions::new().max_connections(1).max_lifetime(None).idle_timeout(None);
+        let pool = pool.connect_lazy_with(self.connections.dialect.options().await?);
+        PgListener::connect_with(&pool).await.map_err(failed)
+    }
+
+    async fn relay(&self, mut subscription: PgListener) -> Result<Infallible, StoreError> {
+        let _subscribed = self.subscribed.subscribe(self.listener);
+        loop {
+            match timeout(HEARTBEAT, subscription.try_recv()).await {
+                Ok(heard) => {
+                    let signal = parse(heard.map_err(failed)?.ok_or_else(closed)?.payload());
+                    self.listener.send(signal.unwrap_or(Signal::CheckAll));
+                }
+                Err(_) => self.say(&mut subscription, "heartbeat", &[]).await?,
             }
         }
     }
-}
 
-/// While this lives, waiting claims are told that they will be woken.
-struct Promise<'a>(&'a SqlStore<Postgres>, &'a Listener);
-
-impl<'a> Promise<'a> {
-    fn new(store: &'a SqlStore<Postgres>, listener: &'a Listener) -> Self {
-        let promise = Self(store, listener);
-        promise.announce(true);
-        promise
+    async fn listen(&self, subscription: &mut PgListener, channel: &str) -> Result<(), StoreError> {
+        self.say(subscription, "listen", &[channel]).await
     }
 
-    fn announce(&self, will_wake: bool) {
-        self.0.will_wake.store(will_wake, Ordering::Relaxed);
-        self.1.send(Signal::CheckAll);
+    /// Runs a statement on the subscription's own connection.
+    async fn say(
+        &self,
+        subscription: &mut PgListener,
+        statement: &str,
+        values: &[&str],
+    ) -> Result<(), StoreError> {
+        let sql = self.seat.sign(&self.connections.statements.fill(statement, values));
+        let answer = timeout(PATIENCE, sqlx::raw_sql(AssertSqlSafe(sql)).execute(subscription));
+        answer.await.map_err(|_| silent())?.map(drop).map_err(failed)
     }
-}
 
-impl Drop for Promise<'_> {
-    fn drop(&mut self) {
-        self.announce(false);
+    /// Runs a statement on one of the store's other connections.
+    async fn command(&self, statement: &str, values: &[&str]) -> Result<(), StoreError> {
+        let sql = self.connections.statements.fill(statement, values);
+        match timeout(PATIENCE, self.connections.query(&sql)).await.map_err(|_| silent())? {
+            // If a refusal matters, the test notification does not arrive.
+            Err(failure) if failure.error.is_transient() => Err(failure.error),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -117,10 +119,14 @@ fn parse(news: &str) -> Option<Signal> {
     })
 }
 
-async fn in_time<T>(call: impl Future<Output = sqlx::Result<T>>) -> sqlx::Result<T> {
-    timeout(PATIENCE, call).await.map_err(io::Error::from)?
+fn failed(error: sqlx::Error) -> StoreError {
+    store_error::<Postgres>(error)
 }
 
-fn closed() -> io::Error {
-    io::ErrorKind::ConnectionAborted.into()
+fn closed() -> StoreError {
+    failed(io::Error::from(io::ErrorKind::ConnectionAborted).into())
+}
+
+fn silent() -> StoreError {
+    failed(io::Error::from(io::ErrorKind::TimedOut).into())
 }

@@ -53,6 +53,7 @@ pub use self::service::{LockBy, LockByFuture, LockByLayer};
 pub use locker::{
     Acquire, Error, Guard, Hold, Key, Lease, Locker, Locking, Options, Settings, Wait,
 };
+pub use locker::{Batch, BatchError, Batched};
 pub use store::Mode;
 
 #[cfg(all(doctest, feature = "conformance"))]

@@ -4,6 +4,7 @@
 //! (`read_ahead`), and has the locker run the handler (`call`) or sends a `refusal` (`early`).
 //! `streaming` keeps the lock for a response body that is still being produced.
 
+mod batch;
 mod body;
 mod call;
 mod config;

@@ -229,12 +229,23 @@ fn outcome_of(outcome: &Result<Accesses, Error>) -> Outcome {
 
 impl Drop for Locking {
     fn drop(&mut self) {
-        if let (Some(request), Some(wait)) = (&self.request, &self.waiting) {
+        self.leave(Outcome::Cancelled);
+    }
+}
+
+impl Locking {
+    /// Gives up the place of a request that another's hold serves, and counts it as let in.
+    pub(super) fn served_by_another(mut self) {
+        self.leave(Outcome::Acquired);
+    }
+
+    fn leave(&mut self, outcome: Outcome) {
+        if let (Some(request), Some(wait)) = (&self.request, self.waiting.take()) {
             let now = request.locker.engine().change(|table| {
                 table.cancel(wait.index);
                 table.now()
             });
-            request.report(&wait.span, Outcome::Cancelled, Some(now - wait.since));
+            request.report(&wait.span, outcome, Some(now - wait.since));
             HeldKey::leave_all(&self.reentered, &request.locker, || None);
         }
     }

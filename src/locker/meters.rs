@@ -12,6 +12,8 @@ const WAIT: &str = "tower_lock_wait_seconds";
 const HOLD: &str = "tower_lock_hold_seconds";
 const WAITERS: &str = "tower_lock_waiters";
 const HOLDS: &str = "tower_lock_holds";
+const BATCHES: &str = "tower_lock_batches_total";
+const BATCH_ITEMS: &str = "tower_lock_batch_items_total";
 const STORE_LATENCY: &str = "tower_lock_store_latency_seconds";
 
 /// In the order of [`Trouble`].
@@ -37,6 +39,8 @@ pub(super) struct Meters {
     hold: Histogram,
     waiters: Gauge,
     holds: Gauge,
+    batches: Counter,
+    batch_items: Counter,
 }
 
 impl Telemetry {
@@ -46,6 +50,8 @@ impl Telemetry {
         metrics::describe_histogram!(HOLD, Unit::Seconds, "Time inside a lock");
         metrics::describe_gauge!(WAITERS, "Requests that wait for a lock now");
         metrics::describe_gauge!(HOLDS, "Requests inside a lock now");
+        metrics::describe_counter!(BATCHES, "Batches that were started");
+        metrics::describe_counter!(BATCH_ITEMS, "Items in the batches that were started");
         metrics::describe_histogram!(STORE_LATENCY, Unit::Seconds, "Time of one call to the store");
         for (name, description) in TROUBLES {
             metrics::describe_counter!(name, description);
@@ -83,6 +89,8 @@ impl Meters {
             hold: histogram!(HOLD, "resource" => resource),
             waiters: gauge!(WAITERS, "resource" => resource),
             holds: gauge!(HOLDS, "resource" => resource),
+            batches: counter!(BATCHES, "resource" => resource),
+            batch_items: counter!(BATCH_ITEMS, "resource" => resource),
         }
     }
 
@@ -106,6 +114,11 @@ impl Meters {
     pub fn hold_ended(&self, held: Duration) {
         self.holds.decrement(1);
         self.hold.record(held);
+    }
+
+    pub fn batch_began(&self, items: usize) {
+        self.batches.increment(1);
+        self.batch_items.increment(items as u64);
     }
 
     pub fn count(&self, trouble: Trouble) {

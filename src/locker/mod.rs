@@ -4,6 +4,7 @@
 //! that users hold.
 
 mod acquire;
+mod batch;
 mod clock;
 mod engine;
 mod error;
@@ -29,6 +30,7 @@ use tokio::time::timeout;
 
 pub use self::{
     acquire::{Acquire, Locking},
+    batch::{Batch, BatchError, Batched},
     error::Error,
     guard::Guard,
     hold::Hold,

@@ -87,6 +87,7 @@ impl Meters {
     pub fn wait_ended(&self, _outcome: Outcome, _waited: Option<Duration>) {}
     pub fn hold_began(&self) {}
     pub fn hold_ended(&self, _held: Duration) {}
+    pub fn batch_began(&self, _items: usize) {}
     pub fn count(&self, _trouble: Trouble) {}
 }
 

@@ -142,7 +142,10 @@ async fn watchdog(slot: Weak<Slot>, hold: Hold, lease: Duration) {
         let Some(producer) = &*slot else { return };
         // A reader that only waits for a quiet producer answers this with a poll.
         producer.reader.wake_by_ref();
-        let (now, stalls_at) = (Instant::now(), producer.last_polled + lease);
+        let now = Instant::now();
+        // If this task could not run, nor could the reader.
+        let was_blocked = now > next_look + lease / 4;
+        let stalls_at = if was_blocked { now } else { producer.last_polled } + lease;
         if lost || now >= stalls_at {
             if !lost {
                 tracing::warn!(parent: hold.span(), "cut a response that went unread for a lease");

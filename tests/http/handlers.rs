@@ -243,7 +243,7 @@ async fn a_hold_that_never_ends_is_a_loss_after_five_minutes() {
 
 /// Blocks its thread for two leases, and tells whether the key was still its own.
 async fn block_for_two_leases(lease: fn(Duration) -> Lease) -> String {
-    const SHORT: Duration = Duration::from_millis(500);
+    const SHORT: Duration = Duration::from_millis(900);
     let rig = Rig::new();
     let store = rig.store.clone();
     let app = app(rig.layer().lease(lease(SHORT)), async move || {
@@ -254,14 +254,13 @@ async fn block_for_two_leases(lease: fn(Duration) -> Lease) -> String {
 }
 
 #[tokio::test]
-async fn a_handler_that_blocks_the_only_thread_is_reported_lost() {
-    assert_eq!(block_for_two_leases(Lease::renewing).await, "500 lock_lost");
+async fn a_handler_that_blocks_the_only_thread_keeps_its_lock() {
+    assert_eq!(block_for_two_leases(Lease::renewing).await, "keys held: 1");
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_handler_that_blocks_one_of_many_threads_is_renewed_or_reported_lost() {
-    let answer = block_for_two_leases(Lease::renewing).await;
-    assert!(answer == "keys held: 1" || answer == "500 lock_lost", "{answer}");
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_handler_that_blocks_every_worker_keeps_a_lock_that_is_renewed() {
+    assert_eq!(block_for_two_leases(Lease::renewing).await, "keys held: 1");
     assert_eq!(block_for_two_leases(Lease::fixed).await, "500 lock_lost");
 }
 

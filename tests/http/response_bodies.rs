@@ -252,3 +252,15 @@ async fn a_layer_that_does_not_wait_confirms_its_release_before_it_answers_head(
     head_of(&app, request("HEAD", "/7")).await;
     assert_eq!(rig.store.keys_in_use(), 0);
 }
+
+#[tokio::test]
+async fn a_blocked_runtime_is_not_a_stalled_reader() {
+    let (lease, (producer, body)) = (secs(1), channel_body());
+    let reader = tokio::spawn(through(Rig::new().layer().lease(lease), body).await.collect());
+    sleep(MOMENT).await;
+    std::thread::sleep(lease * 2);
+    sleep(MOMENT).await;
+    producer.send(Ok("late".into())).unwrap();
+    drop(producer);
+    assert_eq!(reader.await.unwrap().unwrap().to_bytes(), "late");
+}

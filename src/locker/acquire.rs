@@ -24,7 +24,8 @@ use crate::{locker::run::scope, store::Mode};
 /// Keys, each with its name in the store.
 pub(super) type Wanted = SmallVec<[(SmolStr, Key); 1]>;
 
-/// A request for a lock. Adjust it, then await it for a [`Guard`].
+/// A request for a lock. Adjust it, then [`run`](Self::run) work under it, or await it for a
+/// [`Guard`].
 ///
 /// # Errors
 ///
@@ -34,25 +35,36 @@ pub(super) type Wanted = SmallVec<[(SmolStr, Key); 1]>;
 /// # Cancel safety
 ///
 /// Dropping the future gives up its place, and releases whatever is granted afterwards.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[must_use = "a lock is taken only when the request is awaited"]
 pub struct Acquire {
     locker: Locker,
     wanted: Wanted,
     options: Options,
+    chosen: Chosen,
     owner: Option<Hold>,
+}
+
+/// Which options were given by their own setters.
+#[derive(Clone, Copy, Debug, Default)]
+struct Chosen {
+    mode: bool,
+    wait: bool,
+    lease: bool,
+    strict_order: bool,
 }
 
 impl Acquire {
     pub(super) fn new(locker: &Locker, keys: impl IntoIterator<Item = Key>) -> Self {
         let mut wanted = Wanted::new();
         keys.into_iter().for_each(|key| wanted.push((locker.name_of(&key), key)));
-        Self { locker: locker.clone(), wanted, options: locker.options(), owner: None }
+        let (options, chosen) = (locker.options(), Chosen::default());
+        Self { locker: locker.clone(), wanted, options, chosen, owner: None }
     }
 
     /// How to hold the keys. Default: [`Mode::Exclusive`].
     pub fn mode(mut self, mode: Mode) -> Self {
-        self.options.mode = mode;
+        (self.options.mode, self.chosen.mode) = (mode, true);
         self
     }
 
@@ -68,25 +80,33 @@ impl Acquire {
 
     /// How long to wait. Default: the locker's, which is 5 s unless set.
     pub fn wait(mut self, wait: impl Into<Wait>) -> Self {
-        self.options.wait = wait.into();
+        (self.options.wait, self.chosen.wait) = (wait.into(), true);
         self
     }
 
     /// How to keep the keys. Default: the locker's lease, which is 10 s and renewed unless set.
     pub fn lease(mut self, lease: impl Into<Lease>) -> Self {
-        self.options.lease = lease.into();
+        (self.options.lease, self.chosen.lease) = (lease.into(), true);
         self
     }
 
     /// Sets [`Options::strict_order`]. Default: off.
     pub fn strict_order(mut self) -> Self {
-        self.options.strict_order = true;
+        (self.options.strict_order, self.chosen.strict_order) = (true, true);
         self
     }
 
-    /// Replaces all the options at once.
+    /// Starts from these options in place of the locker's. The other setters, and `try_lock`, have
+    /// their way whether they come before or after.
     pub fn options(mut self, options: Options) -> Self {
-        self.options = options;
+        let (Self { chosen, options: old, .. }, new) = (&self, &options);
+        let pick = |is_chosen| if is_chosen { old } else { new };
+        self.options = Options {
+            mode: pick(chosen.mode).mode,
+            wait: pick(chosen.wait).wait,
+            lease: pick(chosen.lease).lease,
+            strict_order: pick(chosen.strict_order).strict_order,
+        };
         self
     }
 
@@ -95,6 +115,14 @@ impl Acquire {
     pub fn within(mut self, hold: &Hold) -> Self {
         self.owner = Some(hold.clone());
         self
+    }
+
+    pub(super) fn for_new_owner(self) -> Self {
+        Self { owner: None, ..self }
+    }
+
+    pub(super) fn locker(&self) -> &Locker {
+        &self.locker
     }
 
     pub(super) fn terms(&self) -> &Options {
@@ -207,7 +235,7 @@ impl Acquire {
     }
 
     fn finish(self, mut keys: HeldKeys, entry: Entry) -> Result<Guard, Error> {
-        let Self { locker, wanted, options, owner } = self;
+        let Self { locker, wanted, options, owner, .. } = self;
         let (accesses, entered_at) =
             entry.inspect_err(|_| _ = HeldKey::leave_all(&keys, &locker, || None))?;
         let is_mixed = !keys.is_empty() && !wanted.is_empty();

@@ -10,8 +10,8 @@ use super::{Error, Hold, clock::Moment, held_key::HeldKey, table::Confirm};
 
 /// Keeps a lock, and releases it when dropped: at once, from any thread, with or without a runtime.
 ///
-/// A guard cannot stop the code that owns it. Work that must not outlive the lock should race
-/// [`Hold::lost`], and writes should carry [`Hold::fence`].
+/// A guard cannot stop the code that owns it. Nor does it wait for a write in flight when that code
+/// is cancelled, so prefer [`Acquire::run`](crate::Acquire::run).
 #[must_use = "the lock is released when the guard is dropped"]
 pub struct Guard {
     hold: Hold,

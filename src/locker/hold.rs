@@ -1,8 +1,9 @@
 use std::{
     fmt,
+    panic::Location,
     pin::pin,
     sync::{
-        Arc, Weak,
+        Arc, Once, Weak,
         atomic::{AtomicBool, Ordering},
     },
 };
@@ -73,23 +74,59 @@ impl Hold {
     /// assert_eq!((hold.key().as_str(), hold.fence()), ("order:7", 42));
     /// ```
     pub fn detached(key: impl Into<Key>, fence: i64) -> Self {
-        let (locker, key) = (Locker::memory(), key.into());
-        let held =
-            HeldKey::new(locker.name_of(&key), key, Mode::Exclusive, Access::detached(fence));
-        Self::new(locker, HeldKeys::from_buf([Arc::new(held)]), None)
+        Self::detached_all([(key, fence)])
+    }
+
+    /// As [`detached`](Self::detached), for a set of keys, each with its fence.
+    ///
+    /// # Panics
+    ///
+    /// If there is no key.
+    #[track_caller]
+    pub fn detached_all(fences: impl IntoIterator<Item = (impl Into<Key>, i64)>) -> Self {
+        let locker = Locker::memory();
+        let held = fences.into_iter().map(|(key, fence)| {
+            let (key, access) = (key.into(), Access::detached(fence));
+            Arc::new(HeldKey::new(locker.name_of(&key), key, Mode::Exclusive, access))
+        });
+        let mut keys: HeldKeys = held.collect();
+        assert!(!keys.is_empty(), "a hold has at least one key");
+        keys.sort_by(|a, b| a.name.cmp(&b.name));
+        keys.dedup_by(|a, b| a.name == b.name);
+        Self::new(locker, keys, None)
     }
 
     /// A number that is higher for each exclusive hold of the key than for any before it. Have the
     /// resource refuse writes that bear a lower one than it has seen.
     ///
-    /// Shared holds and permits have no fence, and give 0. For a set this is the fence of
-    /// [`key`](Self::key); see [`fence_of`](Self::fence_of).
+    /// Shared holds and permits have no fence, and give 0.
+    ///
+    /// A set has a fence for each key: use [`fence_of`](Self::fence_of) or [`fences`](Self::fences).
+    /// This gives that of [`key`](Self::key), which is wrong for the others, and warns once.
+    #[track_caller]
     pub fn fence(&self) -> i64 {
+        if self.0.keys.len() > 1 && self.mode() == Mode::Exclusive {
+            static WARNED: Once = Once::new();
+            let caller = Location::caller();
+            WARNED.call_once(|| {
+                tracing::warn!(%caller, "each key of a set has its own fence: use `fence_of`");
+            });
+        }
         self.0.keys[0].access.fence
     }
 
+    /// The keys, sorted and distinct, each with its fence.
+    pub fn fences(&self) -> impl ExactSizeIterator<Item = (&Key, i64)> {
+        self.0.keys.iter().map(|held| (&held.key, held.access.fence))
+    }
+
     /// The fence of any key that this hold has, or that its owner holds now, as through an outer
-    /// layer.
+    /// layer. Name a combined id by its parts, and an exact name with [`Key::exact`].
+    ///
+    /// ```
+    /// let hold = tower_lock::Hold::detached_all([("seat:gala:A1", 41), ("seat:gala:B%3A12", 42)]);
+    /// assert_eq!(hold.fence_of(("seat", "gala", "B:12")), Some(42));
+    /// ```
     pub fn fence_of(&self, key: impl Into<Key>) -> Option<i64> {
         let name = self.0.locker.name_of(&key.into());
         let held = self.0.find(&name).cloned().or_else(|| {
@@ -277,7 +314,7 @@ impl fmt::Debug for Hold {
         f.debug_struct("Hold")
             .field("keys", &self.keys().map(Key::as_str).collect::<Vec<_>>())
             .field("mode", &self.mode())
-            .field("fence", &self.fence())
+            .field("fences", &self.fences().map(|(_, fence)| fence).collect::<Vec<_>>())
             .finish_non_exhaustive()
     }
 }

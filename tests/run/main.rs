@@ -1,6 +1,7 @@
 //! Work under a lock, outside HTTP. All of it runs on the paused clock.
 
 mod calls;
+mod leaders;
 mod requests;
 mod services;
 
@@ -9,6 +10,8 @@ use std::time::Duration;
 use tokio::time::sleep;
 use tower_lock::{Locker, Settings, store::MemoryStore};
 
+#[path = "../http/log.rs"]
+mod log;
 #[path = "../http/probe.rs"]
 mod probe;
 #[path = "../http/slow_releases.rs"]

@@ -2,7 +2,7 @@
 
 use std::iter;
 
-use tower_lock::{Error, Key, Refusal, store::StoreError};
+use tower_lock::{Error, Hold, Key, Mode, Refusal, store::StoreError};
 
 use crate::*;
 
@@ -31,4 +31,27 @@ fn an_errors_chain_names_each_cause_once() {
             assert!(chain.matches("connect").count() <= 1, "{chain}");
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn options_leave_alone_what_a_setter_chose() {
+    let (locker, began) = (Locker::memory(), tokio::time::Instant::now());
+    let mut readers = locker.options();
+    readers.mode = Mode::Shared;
+    let writer = locker.lock("k").mode(Mode::Exclusive).options(readers).await.unwrap();
+    assert!(matches!(locker.try_lock("k").options(readers).await, Err(Error::Busy)));
+    assert_eq!((writer.mode(), began.elapsed()), (Mode::Exclusive, secs(0)));
+    assert_eq!(locker.try_lock("free").options(readers).await.unwrap().mode(), Mode::Shared);
+}
+
+#[test]
+fn a_set_has_a_fence_for_each_key_and_warns_of_one_for_all() {
+    crate::log::capture();
+    let set = Hold::detached_all([(("account", 2), 20), (("account", 1), 90)]);
+    let fences: Vec<_> = set.fences().map(|(key, fence)| (key.as_str(), fence)).collect();
+    assert_eq!(fences, [("account:1", 90), ("account:2", 20)]);
+    assert_eq!((set.fence_of(("account", 2)), Hold::detached("k", 7).fence()), (Some(20), 7));
+    assert_eq!(crate::log::count("use `fence_of`"), 0);
+    assert_eq!([set.fence(), set.fence()], [90, 90]);
+    assert_eq!((crate::log::count("use `fence_of`"), crate::log::count(file!())), (1, 1));
 }

@@ -3,6 +3,7 @@
 //! [`running`] keeps the promises to work that has started, and [`scope`] tells nested work about
 //! the work around it.
 
+mod leader;
 mod running;
 pub(crate) mod scope;
 

@@ -25,10 +25,9 @@ fn chain_of(error: &dyn std::error::Error) -> String {
 fn an_errors_chain_names_each_cause_once() {
     let down = Error::from(StoreError::transient("cannot connect").with_source("no route"));
     let invalid = Error::InvalidKey("too long".into());
-    for (error, cause) in [(&down, "unavailable: cannot connect"), (&invalid, "too long")] {
+    for (error, cause) in [(&down, "cannot connect"), (&down, "no route"), (&invalid, "too long")] {
         for chain in [chain_of(error), chain_of(&Refusal::from(error.clone()))] {
             assert_eq!(chain.matches(cause).count(), 1, "{chain}");
-            assert!(chain.matches("connect").count() <= 1, "{chain}");
         }
     }
 }

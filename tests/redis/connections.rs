@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use tower_lock::store::{Action, RedisStore, Reply, Signal, Store};
 
 use crate::{
-    client::{Client, assert_names, is_granted, with},
+    client::{Client, LONG, assert_names, is_granted, with},
     support::{
         process::eventually,
         proxy::{Direction, Fault},
@@ -150,7 +150,7 @@ async fn a_users_pool_survives_slow_replies_and_cut_connections_and_can_wake() {
     proxy.heal();
     proxy.cut();
     eventually("it renews", async || is_granted(&client.send(Action::Renew, &op).await)).await;
-    assert!(matches!(client.wake_up(&mut client.listen(), "other").await, Signal::Granted { .. }));
+    assert!(matches!(client.wake_up(&mut client.listen(), "other").await, Signal::Leased { .. }));
 }
 
 #[tokio::test]
@@ -201,4 +201,22 @@ async fn with_memory_full_a_holder_still_renews_and_releases() {
     assert!(is_granted(&client.send(Action::Renew, &op).await));
     client.send(Action::Withdraw, &op).await.unwrap();
     assert!(!server.query::<bool>(&["EXISTS", "held"]).await);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn only_a_waiter_whose_instance_listens_is_handed_its_full_lease() {
+    let server = RedisServer::start().await;
+    let (client, dead) = (Client::new(&server.url()), Client::new(&server.url()));
+    let mut signals = client.listen();
+    let signal = client.wake_up(&mut signals, "subscribed").await;
+    assert!(matches!(signal, Signal::Leased { valid_for: LONG, .. }), "{signal:?}");
+
+    for (waiter, name, listens) in [(&client, "heard", true), (&dead, "unheard", false)] {
+        let (holder, _) = client.take(name).await;
+        waiter.send(Action::Queue, &waiter.claim(name)).await.unwrap();
+        client.send(Action::Withdraw, &holder).await.unwrap();
+        let left: i64 = server.query(&["PTTL", name]).await;
+        assert!(if listens { left > 60_000 } else { left <= 1001 }, "{name}: {left} ms");
+    }
 }

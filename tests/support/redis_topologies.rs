@@ -116,8 +116,6 @@ impl Setup {
         let client = match &self.tls {
             #[cfg(feature = "redis-tls")]
             Some(tls) => {
-                #[allow(deprecated, reason = "it is the provider that the crate compiles in")]
-                let _ = rustls::crypto::ring::default_provider().install_default();
                 let read = |name| std::fs::read(tls.path(name)).expect("a PEM file is read");
                 let client_tls = Some(redis::ClientTlsConfig {
                     client_cert: read("cert"),

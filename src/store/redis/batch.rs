@@ -70,7 +70,9 @@ impl RedisStore {
         let effect = if withdrawals == ops.len() { Effect::Plain } else { Effect::Grants };
         let mut call = Call::new(&CLAIMS, slot, effect, ops.iter().map(|op| op.name()));
         self.history.brief(&mut call);
-        call.add_batch(ops.iter().map(|&op| (op, Terms(op))));
+        // With replicas a waiter confirms anyway, and a cluster counts only one node's subscribers.
+        let enters_on_wake_up = self.policy.replicas() == 0 && self.topology.slot_count() == 1;
+        call.add_batch(ops.iter().map(|&op| (op, Terms(op, enters_on_wake_up))));
         call
     }
 
@@ -136,17 +138,17 @@ fn leading_withdrawals(ops: &[&Op]) -> usize {
 }
 
 /// All that the script needs of an operation but its key and its claim.
-struct Terms<'a>(&'a Op);
+struct Terms<'a>(&'a Op, bool);
 
 impl PartialEq for Terms<'_> {
-    fn eq(&self, Self(other): &Self) -> bool {
+    fn eq(&self, Self(other, _): &Self) -> bool {
         (self.0.action, self.0.mode, self.0.lease) == (other.action, other.mode, other.lease)
     }
 }
 
 impl fmt::Display for Terms<'_> {
     fn fmt(&self, text: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self(op) = self;
+        let &Self(op, enters_on_wake_up) = self;
         let action = match op.action {
             Action::Withdraw => 'w',
             Action::Renew => 'r',
@@ -154,6 +156,12 @@ impl fmt::Display for Terms<'_> {
             Action::Queue => 'q',
         };
         let [lease, waiting] = [op.lease, op.waiting_lease()].map(|lease| lease.as_millis() as u64);
-        write!(text, "{action} {} {lease} {waiting}", op.mode)
+        write!(text, "{action} {} {lease} {waiting}", op.mode)?;
+        if enters_on_wake_up && lease > waiting {
+            let power = (lease.ilog10() - 1).min(9);
+            let wanted = u64::from(power) * 100 + (lease / 10_u64.pow(power)).min(99);
+            write!(text, ".{:010}", wanted * (10_u64.pow(10) / 1024))?;
+        }
+        Ok(())
     }
 }

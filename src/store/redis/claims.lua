@@ -11,8 +11,9 @@ local function withdraw(key, id, terms)
   return ABSENT, 0
 end
 
-local function wait(key, id, expiry)
-  add_to_line(key, -expiry, id)
+-- What follows the expiry is a score and a member to add as well.
+local function wait(key, id, expiry, ...)
+  call('ZADD', key.line, string.format('%.17g', -expiry), id, ...)
   keep_line_until(key, expiry)
   return WAITING, key.holder == FOREIGN and 0 or 1
 end
@@ -54,8 +55,8 @@ local function renew_or_place(key, id, terms)
     return GRANTED, tonumber(key.grant)
   end
   if terms.action == 't' then return ABSENT, 0 end
-  add_to_line(key, FIRST_PLACE + next_number(), id .. '/' .. terms.mode)
-  return wait(key, id, now + terms.waiting_lease)
+  local place = digits(FIRST_PLACE + next_number())
+  return wait(key, id, now + terms.waiting_lease, place, id .. '/' .. terms.mode)
 end
 
 local function apply(index, terms, lined)

@@ -6,6 +6,8 @@
 --   id         +expiry         a holder in a group
 --   id         -expiry         the lease of a waiting claim
 --   id/mode    number - 2^53   the place of a waiting claim
+-- A waiting claim's expiry may have a fraction, which names the lease that it wants with its grant:
+-- in 1024ths, a power of ten and then two digits, so that 310 stands for 10 * 10^3 ms.
 
 local GROUP, FOREIGN = 'group', 'foreign'
 local FIRST_PLACE, LAST_PLACE = -2 ^ 53, '-100000000000000'
@@ -34,9 +36,10 @@ local function load_live(lock, has_line)
   return key
 end
 
--- A user without channel rights still locks; its waiters retry.
+-- Returns whether the instance is known to listen. A user without channel rights still locks.
 local function tell(id, message)
-  redis.pcall('PUBLISH', 'tower-lock:wake:' .. string.sub(id, 1, 16), message)
+  local heard = redis.pcall('PUBLISH', 'tower-lock:wake:' .. string.sub(id, 1, 16), message)
+  return type(heard) == 'number' and heard > 0
 end
 
 local function write_lock(key, ...)
@@ -94,6 +97,18 @@ local function grant(key, id, mode, expiry)
   fit_group(key)
 end
 
+-- Only an instance that is still there gets the lease that it wants. It is asked first, since one
+-- that hears without being counted must not be promised what it does not get.
+local function hand_over(key, id, mode, expiry)
+  local wanted, promise = expiry % 1 * 1024, ''
+  if wanted > 0 and tell(id, '') then
+    local lease = wanted % 100 * 10 ^ math.floor(wanted / 100)
+    expiry, promise = math.max(expiry, now + lease), '/' .. digits(lease)
+  end
+  grant(key, id, mode, expiry)
+  tell(id, id .. '/' .. key.grant .. promise)
+end
+
 -- Grants from the front of the line while the rule allows. Returns whether anyone still waits.
 local function settle(key)
   while key.has_line do
@@ -103,10 +118,7 @@ local function settle(key)
     local expiry = -(tonumber(call('ZSCORE', key.line, id)) or 0)
     if expiry > now and not may_join(key, mode) then return true end
     call('ZREM', key.line, place, id)
-    if expiry > now then
-      grant(key, id, mode, expiry)
-      tell(id, id .. '/' .. key.grant)
-    end
+    if expiry > now then hand_over(key, id, mode, expiry) end
   end
   return false
 end

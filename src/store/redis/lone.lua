@@ -1,7 +1,7 @@
 -- Claims that have their key to themselves. Most batches have no others, and end here: defining the
 -- long path would cost a small one more than its commands do. Follows batch.lua.
 --
--- Terms are "<w|r|t|q> <x|s|permits> <lease ms> <waiting lease ms>".
+-- Terms are "<w|r|t|q> <x|s|permits> <lease ms> <waiting lease ms, with line.lua's fraction>".
 --
 -- The reply goes on with the batch's grant number, which each claim that finds its key idle gets,
 -- then (index, status, value) for the other operations, except leading withdrawals that succeeded.
@@ -21,7 +21,7 @@ local function renew_if_unchanged(index, terms)
 end
 
 local function read_terms(text)
-  local action, mode, lease, waiting_lease = string.match(text, '^(%a) (%w+) (%d+) (%d+)$')
+  local action, mode, lease, waiting_lease = string.match(text, '^(%a) (%w+) (%d+) ([%d.]+)$')
   local terms = { action = action, mode = mode, lease = lease, waiting_lease = waiting_lease }
   if action == 'r' then terms.short_path = renew_if_unchanged end
   return terms

@@ -107,7 +107,7 @@ impl RedisStore {
         }
     }
 
-    /// Reads `<claim>/<grant>`, `<claim>`, or Redlock's `=<name>`.
+    /// Reads `<claim>/<grant>/<lease>`, `<claim>/<grant>`, `<claim>`, or Redlock's `=<name>`.
     fn signal(&self, message: &[u8]) -> Option<Signal> {
         if let Some(name) = message.strip_prefix(b"=") {
             return Some(Signal::Freed(str::from_utf8(name).ok()?.to_owned()));
@@ -117,7 +117,14 @@ impl RedisStore {
         Some(match parts.next() {
             // Only the claimant's own call can learn that replicas have the grant.
             Some(grant) if self.policy.replicas() == 0 => {
-                Signal::Granted { claim, grant: grant.parse().ok()? }
+                let grant = grant.parse().ok()?;
+                match parts.next() {
+                    Some(lease) => {
+                        let valid_for = Duration::from_millis(lease.parse().ok()?);
+                        Signal::Leased { claim, grant, valid_for }
+                    }
+                    None => Signal::Granted { claim, grant },
+                }
             }
             _ => Signal::Check(claim),
         })

@@ -44,7 +44,8 @@ async fn a_client_that_goes_silent_inside_a_transaction_does_not_block_the_key(d
     let silent = Client::new(&database.url_at(proxy.port()));
     silent.store.check().await.unwrap();
     let commit = proxy.inject_once("COMMIT;", Fault::Hold(Direction::Requests));
-    let claim = [silent.claim("key")];
+    // Two operations on one key need a transaction of two round trips.
+    let claim = [silent.claim("key"), silent.claim("key")];
 
     let other = Client::new(&database.url());
     let (late, ()) = tokio::join!(silent.store.apply(&claim), async {
@@ -65,8 +66,13 @@ async fn a_batch_whose_commit_went_unanswered_can_be_sent_again(database: Databa
     let proxy = Proxy::start(database.server.port());
     let client = Client::new(&database.url_at(proxy.port()));
     client.store.check().await.unwrap();
-    let claim = [client.claim("key")];
+    let once = client.claim("once");
+    let cut = proxy.inject_once("COMMIT;", Fault::CutAtReply);
+    grant_of(client.send(Action::Try, &once).await);
+    assert!(cut.has_fired());
 
+    let claim = client.claim("key");
+    let claim = [claim.clone(), claim];
     proxy.inject_once("COMMIT;", Fault::CutAtReply);
     assert!(client.store.apply(&claim).await.unwrap_err().is_transient());
     let commit = proxy.inject_once("COMMIT;", Fault::Drop(Direction::Replies));
@@ -128,6 +134,9 @@ async fn a_damaged_or_locked_row_or_an_overlong_name_fails_alone(database: Datab
     database.run("UPDATE tower_lock_keys SET claims = 'nonsense' WHERE name = 'damaged'").await;
     let mut operator = database.session().await;
     operator.run("BEGIN; SELECT 1 FROM tower_lock_keys WHERE name = 'locked' FOR UPDATE").await;
+
+    let replies = client.store.apply(&[client.claim("free"), locked.clone()]).await.unwrap();
+    assert!(matches!(replies[..], [Ok(Reply::Granted { .. }), Err(_)]), "{replies:?}");
 
     let batch = [client.claim("a"), damaged, locked.clone(), overlong, client.claim("z")];
     let replies = client.store.apply(&batch).await.unwrap();

@@ -10,6 +10,7 @@ use crate::{
     client::{Client, grant_of, with},
     support::{
         process::eventually,
+        proxy::{Fault, Proxy},
         sql::{Database, Kind},
     },
 };
@@ -19,6 +20,7 @@ on_both_databases!(
     grants_rise_under_contention_while_the_clock_is_behind_the_counter,
     sessions_in_different_time_zones_agree_on_a_lease,
     expired_rows_are_swept_and_live_ones_stay,
+    uncontended_keys_take_one_round_trip_and_raise_the_counter,
 );
 
 async fn names_that_differ_in_any_byte_are_different_keys(database: Database) {
@@ -96,4 +98,27 @@ async fn expired_rows_are_swept_and_live_ones_stay(database: Database) {
     assert_eq!(grant_of(alive.send(Action::Renew, &claim).await), grant);
     alive.store.apply(&[with(Action::Withdraw, &claim)]).await.unwrap();
     assert_eq!(rows().await, 0);
+}
+
+async fn uncontended_keys_take_one_round_trip_and_raise_the_counter(database: Database) {
+    let proxy = Proxy::start(database.server.port());
+    let client = Client::new(&database.url_at(proxy.port()));
+    let mut last = client.hold("other").await.1 + 3_600_000_000;
+    database.run(&format!("UPDATE tower_lock_counter SET last_grant = {last}")).await;
+
+    // Only the first of two round trips reads the claims.
+    let asked_twice = proxy.inject_once("), claims, expires", Fault::Cut);
+    let mut held = Vec::new();
+    for name in ["a", "b", "a", "b"] {
+        let mut batch: Vec<_> =
+            held.pop().map(|it| with(Action::Withdraw, &it)).into_iter().collect();
+        held.push(client.claim(name));
+        batch.extend([with(Action::Withdraw, &client.claim("absent")), held[0].clone()]);
+        let grant = grant_of(client.store.apply(&batch).await.unwrap().pop().unwrap().unwrap());
+        assert!(std::mem::replace(&mut last, grant) < grant);
+    }
+    assert!(!asked_twice.has_fired());
+    assert_eq!(database.number("SELECT count(*) FROM tower_lock_keys").await, 2);
+    assert_eq!(grant_of(client.send(Action::Renew, &held[0]).await), last);
+    assert!(asked_twice.has_fired());
 }

@@ -1,17 +1,16 @@
 //! The calls of the [`Store`](crate::store::Store) trait, for any dialect.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeSet, time::Duration};
 
 use tokio::time::{sleep, timeout};
 
 use super::{
     PATIENCE,
+    batch::{Batch, Replies},
     connections::SEATS,
     dialect::{Dialect, Failure},
     line::{Line, Name},
+    shortcut::Shortcut,
     table::Table,
 };
 use crate::store::{
@@ -21,10 +20,9 @@ use crate::store::{
 
 const MAX_BATCH: usize = 256;
 
-type Replies = Vec<Result<Reply, StoreError>>;
-
 pub(super) struct SqlStore<D: Dialect> {
     table: Table<D>,
+    shortcut: Shortcut,
     /// The lockers that wake-ups are known to reach.
     subscribed: Listeners,
 }
@@ -40,49 +38,19 @@ impl<D: Dialect> Store for SqlStore<D> {
     }
 
     async fn apply(&self, batch: &[Op]) -> Result<Replies, StoreError> {
-        let will_wake = batch.first().is_some_and(|op| self.subscribed.contains(op.claim.instance));
-        let mut replies: Replies = vec![Ok(Reply::Absent); batch.len()];
-        let mut by_key = BTreeMap::<Name, Vec<usize>>::new();
-        for (index, op) in batch.iter().enumerate() {
-            match Name::new(op.name()) {
-                Ok(name) => by_key.entry(name).or_default().push(index),
-                Err(error) => replies[index] = Err(error),
+        let mut batch = Batch::new(batch);
+        let will_wake =
+            batch.ops.first().is_some_and(|op| self.subscribed.contains(op.claim.instance));
+        let answer = async {
+            // Waiters that poll would otherwise queue for the row, ahead of the release they wait for.
+            if !will_wake && batch.ops.iter().all(|op| op.action == Action::Renew) {
+                self.answer_polls(&mut batch).await?;
             }
-        }
-
-        // Waiters that poll would otherwise queue for the row, ahead of the release they wait for.
-        if !will_wake && !by_key.is_empty() && batch.iter().all(|op| op.action == Action::Renew) {
-            let lines = self.table.read(&by_key.keys().cloned().collect()).await;
-            let lines = lines.map_err(|failure| failure.error)?;
-            by_key.retain(|name, indices| {
-                let Some(line) = lines.get(name) else { return true };
-                let Ok(ledger) = line.ledger() else { return true };
-                let mut needs_write = false;
-                for &index in &*indices {
-                    match poll(&batch[index], line, &ledger) {
-                        Some(reply) => replies[index] = Ok(reply),
-                        None => needs_write = true,
-                    }
-                }
-                needs_write
-            });
-        }
-
-        let apply = |name: &Name, ledger: &mut Ledger, now, last_grant: &mut u64| -> Vec<Reply> {
-            by_key[name].iter().map(|&index| ledger.apply(&batch[index], now, last_grant)).collect()
+            self.answer_uncontended(&mut batch).await?;
+            self.answer_the_rest(&mut batch, will_wake).await
         };
-        let outcomes = self.table.change(by_key.keys().cloned().collect(), apply).await;
-        for (name, outcome) in outcomes.map_err(|failure| failure.error)? {
-            for (place, &index) in by_key[&name].iter().enumerate() {
-                replies[index] = match outcome.as_ref().map(|replies| replies[place]) {
-                    Ok(Reply::Waiting { valid_for, .. }) => {
-                        Ok(Reply::Waiting { valid_for, will_wake })
-                    }
-                    reply => reply.map_err(StoreError::clone),
-                };
-            }
-        }
-        Ok(replies)
+        answer.await.map_err(|failure| failure.error)?;
+        Ok(batch.replies)
     }
 
     async fn listen(&self, listener: Listener) {
@@ -116,11 +84,55 @@ impl<D: Dialect> Store for SqlStore<D> {
 
 impl<D: Dialect> SqlStore<D> {
     pub(super) fn new(dialect: D) -> Self {
-        Self { table: Table::new(dialect), subscribed: Listeners::default() }
+        Self {
+            table: Table::new(dialect),
+            shortcut: Shortcut::default(),
+            subscribed: Listeners::default(),
+        }
     }
 
     pub(super) fn dialect(&self) -> &D {
         &self.table.connections.dialect
+    }
+
+    async fn answer_polls(&self, batch: &mut Batch<'_>) -> Result<(), Failure> {
+        if batch.open_keys() == 0 {
+            return Ok(());
+        }
+        for (name, line) in self.table.read(&batch.open_names()).await? {
+            let Ok(ledger) = line.ledger() else { continue };
+            let polls = batch.ops_on(&name).map(|op| poll(op, &line, &ledger));
+            if let Some(replies) = polls.collect() {
+                batch.answer(&name, Ok(replies));
+            }
+        }
+        Ok(())
+    }
+
+    async fn answer_uncontended(&self, batch: &mut Batch<'_>) -> Result<(), Failure> {
+        match self.shortcut.take(&self.table, batch).await {
+            Ok(replies) => replies.iter().for_each(|(name, &it)| batch.answer(name, Ok(vec![it]))),
+            Err(failure) => {
+                for (name, error) in self.table.overcome(failure, &batch.open_names()).await? {
+                    batch.answer(&name, Err(error));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn answer_the_rest(&self, batch: &mut Batch<'_>, will_wake: bool) -> Result<(), Failure> {
+        let apply = |name: &Name, ledger: &mut Ledger, now, last_grant: &mut u64| -> Vec<Reply> {
+            let reply = |op| match ledger.apply(op, now, last_grant) {
+                Reply::Waiting { valid_for, .. } => Reply::Waiting { valid_for, will_wake },
+                reply => reply,
+            };
+            batch.ops_on(name).map(reply).collect()
+        };
+        for (name, outcome) in self.table.change(batch.open_names(), apply).await? {
+            batch.answer(&name, outcome);
+        }
+        Ok(())
     }
 
     /// Removes the rows that dead instances left behind, about once a lease, for ever.

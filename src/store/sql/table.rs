@@ -59,26 +59,36 @@ impl<D: Dialect> Table<D> {
         let mut attempts = 0;
         while !names.is_empty() {
             attempts += 1;
-            let failure = match self.transact(&names, &change).await {
+            match self.transact(&names, &change).await {
                 Ok(changed) => {
                     outcomes.extend(changed);
                     break;
                 }
-                Err(failure) => failure,
-            };
-            match failure.setback.filter(|_| attempts < ATTEMPTS) {
-                Some(Setback::MissingTable) => self.create().await?,
-                Some(Setback::Deadlock) => {}
-                Some(Setback::LockTimeout) => {
-                    for name in self.locked_among(&names).await? {
+                Err(failure) if attempts == ATTEMPTS => return Err(failure),
+                Err(failure) => {
+                    for (name, error) in self.overcome(failure, &names).await? {
                         names.remove(&name);
-                        outcomes.insert(name, Err(failure.error.clone()));
+                        outcomes.insert(name, Err(error));
                     }
                 }
-                None => return Err(failure),
             }
         }
         Ok(outcomes)
+    }
+
+    /// Deals with a setback so that `names` can be tried again, and gives those that cannot.
+    pub(super) async fn overcome(
+        &self,
+        failure: Failure,
+        names: &BTreeSet<Name>,
+    ) -> Result<Vec<(Name, StoreError)>, Failure> {
+        let locked = match failure.setback {
+            Some(Setback::MissingTable) => self.create().await.map(|()| Vec::new())?,
+            Some(Setback::Deadlock) => Vec::new(),
+            Some(Setback::LockTimeout) => self.locked_among(names).await?,
+            None => return Err(failure),
+        };
+        Ok(locked.into_iter().map(|name| (name, failure.error.clone())).collect())
     }
 
     async fn transact<T: Send>(
@@ -142,8 +152,7 @@ impl<D: Dialect> Table<D> {
             sql += &self.sql("remove", &[place, &idle.join(",")]);
         }
         if let Some(grant) = writes.last_grant {
-            let slot = fastrand::u8(..COUNTER_ROWS);
-            sql += &self.sql("count", &[place, &slot.to_string(), &grant.to_string()]);
+            sql += &self.sql("count", &[place, &Self::counter_row(), &grant.to_string()]);
         }
         // With nothing to write, a rollback frees the rows without waiting for the disk.
         let end = if sql.is_empty() { "rollback" } else { "commit" };
@@ -157,7 +166,7 @@ impl<D: Dialect> Table<D> {
         Ok(present.into_keys().filter(|name| !unlocked.contains(name)).collect())
     }
 
-    async fn place(&self) -> Result<Arc<str>, Failure> {
+    pub(super) async fn place(&self) -> Result<Arc<str>, Failure> {
         if let Some(place) = self.place.lock().clone() {
             return Ok(place);
         }
@@ -192,7 +201,12 @@ impl<D: Dialect> Table<D> {
         }
     }
 
-    fn sql(&self, statement: &str, values: &[&str]) -> String {
+    /// One of the counter's rows.
+    pub(super) fn counter_row() -> String {
+        fastrand::u8(..COUNTER_ROWS).to_string()
+    }
+
+    pub(super) fn sql(&self, statement: &str, values: &[&str]) -> String {
         self.connections.statements.fill(statement, values)
     }
 

@@ -36,6 +36,28 @@ DELETE FROM $1tower_lock_keys WHERE name = $2;
 INSERT INTO $1tower_lock_counter (slot, last_grant) VALUES ($2, $3)
 ON DUPLICATE KEY UPDATE last_grant = GREATEST(last_grant, $3);
 
+-- name: free
+-- Removes the key if its only claim is the one that $3 pairs it with.
+DELETE FROM $1tower_lock_keys WHERE name = $2
+AND (name, LEFT(claims, 32)) = $3 AND LOCATE(CHAR(10 USING ascii), claims) = LENGTH(claims);
+
+-- name: not_freed
+SELECT LOWER(HEX(name)), 0 FROM $1tower_lock_keys WHERE name IN ($2);
+
+-- name: take
+-- Grants the claims that `lock` drafted, each with its lease as a negative expiry. Unlike a DELETE,
+-- an UPDATE that scans the table does not wait for rows that it has no use for.
+SELECT TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)), COALESCE(MAX(last_grant), 0) + 1
+INTO @now, @number FROM $1tower_lock_counter;
+SET @number = GREATEST(@now, @number);
+SELECT LOWER(HEX(name)), @number FROM $1tower_lock_keys WHERE name IN ($2) AND expires < 0;
+UPDATE $1tower_lock_keys
+SET claims = CONCAT(claims, ' ', @now - expires, ' ', @number, CHAR(10 USING ascii)),
+    expires = @now - expires
+WHERE name IN ($2) AND expires < 0;
+INSERT INTO $1tower_lock_counter (slot, last_grant) VALUES ($3, @number)
+ON DUPLICATE KEY UPDATE last_grant = GREATEST(last_grant, @number);
+
 -- name: wake
 -- There are no notifications: waiters poll.
 

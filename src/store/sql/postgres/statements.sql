@@ -32,6 +32,32 @@ DELETE FROM $1tower_lock_keys WHERE name IN ($2);
 INSERT INTO $1tower_lock_counter AS counter (slot, last_grant) VALUES ($2, $3)
 ON CONFLICT (slot) DO UPDATE SET last_grant = greatest(counter.last_grant, excluded.last_grant);
 
+-- name: free
+-- Removes each key whose only claim is the one that $3 pairs it with.
+DELETE FROM $1tower_lock_keys WHERE name IN ($2)
+AND (name, left(claims, 32)) IN ($3) AND strpos(claims, chr(10)) = length(claims);
+
+-- name: not_freed
+SELECT encode(name, 'hex'), 0 FROM $1tower_lock_keys WHERE name IN ($2);
+
+-- name: take
+-- Grants the claims that `lock` drafted, each with its lease as a negative expiry.
+WITH clock AS (
+    SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint AS now
+), next AS (
+    SELECT now, greatest(now, (SELECT max(last_grant) + 1 FROM $1tower_lock_counter)) AS number
+    FROM clock
+), taken AS (
+    UPDATE $1tower_lock_keys
+    SET claims = concat(claims, ' ', now - expires, ' ', number, chr(10)), expires = now - expires
+    FROM next WHERE name IN ($2) AND expires < 0 RETURNING name, number
+), counted AS (
+    INSERT INTO $1tower_lock_counter AS counter (slot, last_grant)
+    SELECT $3, number FROM taken LIMIT 1
+    ON CONFLICT (slot) DO UPDATE SET last_grant = greatest(counter.last_grant, excluded.last_grant)
+)
+SELECT encode(name, 'hex'), number FROM taken;
+
 -- name: wake
 NOTIFY tower_lock_$1, '$2';
 

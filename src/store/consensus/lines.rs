@@ -48,7 +48,7 @@ impl<N: Nodes> Store for Lines<N> {
             let mut claims = HashSet::new();
             let distinct = batch.iter().take(N::MAX_STEPS).take_while(|op| claims.insert(op.claim));
             let (ops, rest) = batch.split_at(distinct.count());
-            replies.extend(self.settle(ops, handed_over).await?);
+            replies.extend(self.run_rounds(ops, handed_over).await?);
             batch = rest;
         }
         Ok(replies)
@@ -85,7 +85,7 @@ impl<N: Nodes> Lines<N> {
     }
 
     /// Runs rounds until each operation has its reply. Most need one.
-    async fn settle(&self, ops: &[Op], handed_over: Instant) -> Result<Replies, StoreError> {
+    async fn run_rounds(&self, ops: &[Op], handed_over: Instant) -> Result<Replies, StoreError> {
         let mut replies = vec![Ok(Reply::Absent); ops.len()];
         let (mut open, mut steps): (Vec<_>, Vec<Step>) = {
             let mut standings = self.standings.lock();

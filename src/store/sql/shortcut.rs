@@ -37,7 +37,7 @@ impl Shortcut {
             return Ok(BTreeMap::new());
         }
         let ops = batch.first_ops();
-        let replies = settle(table, &ops).await?;
+        let replies = send(table, &ops).await?;
         if replies.len() < ops.len() {
             self.paused_batches.store(PAUSE_AFTER_CONTENTION, Relaxed);
         }
@@ -49,7 +49,7 @@ impl Shortcut {
     }
 }
 
-async fn settle<D: Dialect>(
+async fn send<D: Dialect>(
     table: &Table<D>,
     ops: &BTreeMap<&Name, &Op>,
 ) -> Result<BTreeMap<Name, Reply>, Failure> {

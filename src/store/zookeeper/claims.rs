@@ -18,11 +18,11 @@ const BYTES_BESIDE_STEM: usize = 10 + 4;
 
 #[derive(Default)]
 pub(super) struct Claims {
-    all: HashMap<(String, ClaimId), Claim>,
+    all: HashMap<(String, ClaimId), Placement>,
     path_bytes: usize,
 }
 
-pub(super) struct Claim {
+pub(super) struct Placement {
     /// `None` while in doubt.
     pub created: Option<Created>,
     /// When its lease is over.
@@ -35,7 +35,7 @@ impl Claims {
         self.all.is_empty()
     }
 
-    pub fn get(&self, op: &Op) -> Option<&Claim> {
+    pub fn get(&self, op: &Op) -> Option<&Placement> {
         self.all.get(&key(op))
     }
 
@@ -43,7 +43,7 @@ impl Claims {
     pub fn record(&mut self, planned: &Planned, created: Option<Created>, ends: Instant) {
         let claim = self.all.entry(key(planned.step.op)).or_insert_with(|| {
             self.path_bytes += path_bytes(planned);
-            Claim { created, ends, path_bytes: path_bytes(planned) }
+            Placement { created, ends, path_bytes: path_bytes(planned) }
         });
         (claim.created, claim.ends) = (created, claim.ends.max(ends));
     }

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use zookeeper_client::SessionId;
 
 use super::{
-    claims::{Claim, Claims},
+    claims::{Claims, Placement},
     paths,
     session::{Session, or_absent},
     writes::{self, Created, Planned},
@@ -34,7 +34,7 @@ pub(super) struct Owned {
 }
 
 /// The steps that one transaction has dealt with, by index, and the node that each has now.
-type Settled = HashMap<usize, Option<Created>>;
+type Bundled = HashMap<usize, Option<Created>>;
 
 impl Owned {
     pub async fn run(
@@ -54,10 +54,10 @@ impl Owned {
         let mut plan: Vec<_> = steps.iter().map(plan).collect();
         let declined = self.claims.decline_excess(&mut plan);
         let sent = Instant::now();
-        let settled = self.settle_uncontended(session, &plan).await?;
+        let bundled = self.bundle_uncontended(session, &plan).await?;
         for _ in 0..ATTEMPTS {
-            let found = self.find(session, &plan, &settled).await?;
-            let round = self.attempt(session, &plan, found, &settled, sent).await?;
+            let found = self.find(session, &plan, &bundled).await?;
+            let round = self.attempt(session, &plan, found, &bundled, sent).await?;
             let placed = |(it, kept): (&Planned, &Option<_>)| {
                 it.step.change != Change::Place || kept.is_some()
             };
@@ -75,14 +75,14 @@ impl Owned {
 
     /// Takes and frees, in one transaction, the keys that nobody else seems to want. That is far
     /// cheaper than two requests for each, but all or nothing.
-    async fn settle_uncontended(
+    async fn bundle_uncontended(
         &mut self,
         session: &Session,
         plan: &[Planned<'_>],
-    ) -> Result<Settled, StoreError> {
+    ) -> Result<Bundled, StoreError> {
         if self.paused_rounds > 0 {
             self.paused_rounds -= 1;
-            return Ok(Settled::new());
+            return Ok(Bundled::new());
         }
         let mut steps_on = HashMap::<_, usize>::new();
         plan.iter().for_each(|planned| *steps_on.entry(&planned.directory).or_default() += 1);
@@ -91,7 +91,7 @@ impl Owned {
             .filter_map(|(index, planned)| {
                 match (planned.step.change, self.claims.get(planned.step.op)) {
                     (Change::Place, None) => Some((index, (planned, None))),
-                    (Change::Remove, Some(&Claim { created: Some(it), .. }))
+                    (Change::Remove, Some(&Placement { created: Some(it), .. }))
                         if it.node.place == 0 =>
                     {
                         Some((index, (planned, Some(it))))
@@ -106,7 +106,7 @@ impl Owned {
         let Some(nodes) = writes::bundle(session, &bundle).await? else {
             placing().for_each(|planned| self.claims.forget(planned.step.op));
             self.paused_rounds = PAUSE_AFTER_CONTENTION;
-            return Ok(Settled::new());
+            return Ok(Bundled::new());
         };
         Ok(indices.into_iter().zip(nodes).collect())
     }
@@ -116,13 +116,13 @@ impl Owned {
         &self,
         session: &Session,
         plan: &[Planned<'_>],
-        settled: &Settled,
+        bundled: &Bundled,
     ) -> Result<Vec<Option<Created>>, StoreError> {
         let mut quorum = None;
         let mut lookups = Vec::new();
         let mut found = Vec::with_capacity(plan.len());
         for (index, planned) in plan.iter().enumerate() {
-            if let Some(&created) = settled.get(&index) {
+            if let Some(&created) = bundled.get(&index) {
                 found.push(created);
                 continue;
             }
@@ -165,11 +165,11 @@ impl Owned {
         session: &Session,
         plan: &[Planned<'_>],
         found: Vec<Option<Created>>,
-        settled: &Settled,
+        bundled: &Bundled,
         sent: Instant,
     ) -> Result<Round, StoreError> {
         let needed: BTreeSet<_> = (plan.iter().enumerate())
-            .filter(|(index, it)| it.step.change != Change::Remove && !settled.contains_key(index))
+            .filter(|(index, it)| it.step.change != Change::Remove && !bundled.contains_key(index))
             .map(|(_, it)| (it.step.op.name(), &it.directory))
             .collect();
 
@@ -180,7 +180,7 @@ impl Owned {
         for (index, (planned, found)) in plan.iter().zip(found).enumerate() {
             let Planned { step, directory, .. } = planned;
             sent_writes.push(match (step.change, found) {
-                _ if settled.contains_key(&index) => {
+                _ if bundled.contains_key(&index) => {
                     lines.extend(found.map(|it| (step.op.name().to_owned(), vec![it.node])));
                     ready(Ok(found)).boxed()
                 }

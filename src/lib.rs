@@ -51,7 +51,8 @@ pub use self::http::{
 pub use self::locker::run::Run;
 pub use self::service::{LockBy, LockByFuture, LockByLayer};
 pub use locker::{
-    Acquire, Error, Guard, Hold, Key, Lease, Locker, Locking, Options, Settings, Wait,
+    Acquire, Error, Guard, Hold, Key, Lease, Locker, Locking, Options, Reservation, Reservations,
+    Settings, Wait,
 };
 pub use locker::{Batch, BatchError, Batched};
 pub use store::Mode;

@@ -95,11 +95,11 @@ impl Suite {
         let selected: Vec<_> =
             cases::all().filter(|case| case.name.contains(&self.filter)).collect();
         assert!(!selected.is_empty(), "no case has `{}` in its name", self.filter);
-        let queues = (self.factory)().capabilities().queues;
+        let capabilities = (self.factory)().capabilities();
         let (applicable, others): (Vec<_>, Vec<_>) =
-            selected.into_iter().partition(|case| queues || !case.needs_queue);
+            selected.into_iter().partition(|case| (case.applies_to)(&capabilities));
         for case in others {
-            println!("{} ... does not apply to a store without queues", case.name);
+            println!("{} ... needs a capability that this store does not claim", case.name);
         }
 
         let failures: Vec<_> = stream::iter(applicable)

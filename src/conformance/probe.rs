@@ -7,7 +7,8 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::store::{
-    Action, Capabilities, ClaimId, Inspection, Listener, Op, Reply, Store, StoreError, async_trait,
+    Action, Capabilities, ClaimId, Inspection, KeyReport, Listener, Op, Page, Reply, Store,
+    StoreError, async_trait,
 };
 
 #[derive(Clone)]
@@ -136,6 +137,7 @@ impl Store for Probe {
     async fn listen(&self, listener: Listener) {
         let Ok(store) = self.store() else { return };
         let (inner, mut signals) = Listener::new(listener.instance(), listener.lease());
+        let inner = inner.with_owner(listener.owner());
         let forward = async {
             while let Some(signal) = signals.recv().await {
                 if !self.state.lock().deaf {
@@ -152,5 +154,18 @@ impl Store for Probe {
 
     async fn force_release(&self, name: &str) -> Result<usize, StoreError> {
         self.store()?.force_release(name).await
+    }
+
+    async fn describe(&self, name: &str) -> Result<KeyReport, StoreError> {
+        self.store()?.describe(name).await
+    }
+
+    async fn list(
+        &self,
+        prefix: &str,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<String>, StoreError> {
+        self.store()?.list(prefix, cursor, limit).await
     }
 }

@@ -26,6 +26,7 @@ pub(super) struct World<'a> {
 pub(super) struct Instance {
     locker: Locker,
     pub(super) probe: Probe,
+    pub(super) owner: String,
 }
 
 impl<'a> World<'a> {
@@ -55,11 +56,12 @@ impl<'a> World<'a> {
     pub(super) async fn instance(&self, lease: Duration) -> Instance {
         let probe = self.probe();
         let settings = Settings::new().prefix(self.prefix.as_str()).lease(lease).wait(PATIENCE);
-        let locker = settings.store_timeout(PATIENCE / 3).build(probe.clone());
+        let owner = format!("it's <ü> %{}: 1/2", fastrand::u32(..));
+        let locker = settings.owner(&owner).store_timeout(PATIENCE / 3).build(probe.clone());
         let locker = locker.expect("the settings suit every store");
         eventually("the store is healthy", async || locker.health().await.is_ok()).await;
         self.lockers.borrow_mut().push(locker.clone());
-        Instance { locker, probe }
+        Instance { locker, probe, owner }
     }
 
     /// Two instances whose leases do not run out during a case.

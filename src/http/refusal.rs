@@ -29,6 +29,8 @@ pub enum Cause {
     ShuttingDown,
     /// The lock was lost under the handler, so the outcome is unknown. 500, `lock_lost`, `UNKNOWN`.
     Lost,
+    /// The token names no live reservation. 410, `token_stale`, `FAILED_PRECONDITION`.
+    StaleToken,
     /// The server is wired wrongly. 500, `lock_misconfigured`, `INTERNAL`.
     Misconfigured,
     /// The request has no id. 400, `key_missing`, `INVALID_ARGUMENT`.
@@ -66,6 +68,7 @@ impl Cause {
             Self::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "lock_unavailable", 14),
             Self::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, "lock_shutting_down", 14),
             Self::Lost => (StatusCode::INTERNAL_SERVER_ERROR, "lock_lost", 2),
+            Self::StaleToken => (StatusCode::GONE, "token_stale", 9),
             Self::Misconfigured => (StatusCode::INTERNAL_SERVER_ERROR, "lock_misconfigured", 13),
             Self::KeyMissing => (StatusCode::BAD_REQUEST, "key_missing", 3),
             Self::KeyRepeated => (StatusCode::BAD_REQUEST, "key_repeated", 3),
@@ -245,6 +248,7 @@ impl Refusal {
                 Cause::Lost,
                 "the lock was lost before the request finished, so its outcome is unknown",
             ),
+            Error::StaleToken => Self::new(Cause::StaleToken, error.to_string()),
             Error::InvalidKey(_) => Self::new(Cause::KeyInvalid, error.to_string()),
             _ => Self::misconfigured(error.to_string()),
         };

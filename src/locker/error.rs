@@ -20,6 +20,8 @@ pub enum Error {
     Upgrade,
     /// The request was made inside a handler, or other work, that holds this key.
     HeldByCaller(String),
+    /// The token names no reservation of this key: it has run out or been used, or never was one.
+    StaleToken,
     /// The key is held as a semaphore of another size.
     PermitsMismatch {
         /// The size that this request gave.
@@ -44,6 +46,7 @@ impl fmt::Display for Error {
             Self::Upgrade => f.write_str(
                 "the key is already held by this owner in another mode; release it first",
             ),
+            Self::StaleToken => f.write_str("the token names no live reservation of this key"),
             Self::HeldByCaller(key) => {
                 write!(
                     f,

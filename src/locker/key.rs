@@ -103,6 +103,12 @@ impl Key {
         name.finish()
     }
 
+    /// The text, if it could be a full name that was copied from a log or a list.
+    pub(super) fn as_full_name(&self) -> Option<&str> {
+        let fits = (1..=crate::store::MAX_NAME_LEN).contains(&self.text.len());
+        (self.form == Form::Text && fits).then_some(&self.text)
+    }
+
     fn identity(&self) -> (&str, bool) {
         (&self.text, self.form == Form::Exact)
     }

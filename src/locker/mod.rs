@@ -11,10 +11,12 @@ mod error;
 mod guard;
 mod held_key;
 mod hold;
+mod inspection;
 pub(crate) mod key;
 #[cfg(feature = "metrics")]
 mod meters;
 mod options;
+mod reservations;
 pub(crate) mod run;
 mod settings;
 #[cfg(feature = "serde")]
@@ -36,10 +38,11 @@ pub use self::{
     hold::Hold,
     key::Key,
     options::{Lease, Options, Wait},
+    reservations::{Reservation, Reservations},
     settings::Settings,
 };
 use self::{engine::Engine, table::Table};
-use crate::store::{Inspection, InstanceId, MemoryStore, Store, StoreError};
+use crate::store::{InstanceId, MemoryStore, Store, StoreError};
 
 const DRAIN: Duration = Duration::from_secs(30);
 /// How long holders that were cut off at shutdown get to stop, so that their keys are released.
@@ -124,7 +127,7 @@ impl Locker {
         let instance =
             InstanceId(getrandom::u64().expect("the system has no source of randomness"));
         let engine = Engine::new(settings, instance, store)?;
-        tracing::debug!(%instance, "made a locker");
+        tracing::debug!(%instance, owner = engine.settings.owner, "made a locker");
         Ok(Self(Arc::new(Handle(engine))))
     }
 
@@ -180,29 +183,6 @@ impl Locker {
         Ok(engine.call_store(limit, async |engine| engine.store.check().await).await?)
     }
 
-    /// Who holds a key, and how many claims wait for it in the store.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::InvalidKey`] or [`Error::Unavailable`].
-    pub async fn inspect(&self, key: impl Into<Key>) -> Result<Inspection, Error> {
-        let name = self.checked_name(key.into())?;
-        self.call_store(async move |engine| engine.store.inspect(&name).await).await
-    }
-
-    /// Takes a key away from its holders, who see a loss, and returns how many claims that ended.
-    ///
-    /// For operators. The next holder may enter before the old ones have heard, so only the fence
-    /// keeps their writes apart.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::InvalidKey`] or [`Error::Unavailable`].
-    pub async fn force_release(&self, key: impl Into<Key>) -> Result<usize, Error> {
-        let name = self.checked_name(key.into())?;
-        self.call_store(async move |engine| engine.store.force_release(&name).await).await
-    }
-
     /// Resolves when a shutdown has begun, so that a long hold can end in time.
     ///
     /// # Cancel safety
@@ -249,16 +229,12 @@ impl Locker {
     fn name_of(&self, key: &Key) -> SmolStr {
         key.name(&self.engine().settings.prefix)
     }
-
-    fn checked_name(&self, key: Key) -> Result<SmolStr, Error> {
-        key.validate().map(|()| self.name_of(&key))
-    }
 }
 
 impl fmt::Debug for Locker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Locker")
-            .field("instance", &format_args!("{}", self.instance()))
+            .field("instance", &self.instance())
             .field("settings", &self.engine().settings)
             .finish_non_exhaustive()
     }

@@ -35,6 +35,10 @@ impl Options {
             "`max_hold` must be at least 1 ms"
         } else if self.lease.expected_hold == 0 {
             "`expected_hold` must be at least 1 ms"
+        } else if self.lease.kept_after() > *LEASES.end() {
+            "`keep_after` must be at most 7 days"
+        } else if self.lease.kept_after > 0 && !store.lasting_claims {
+            "`keep_after` needs a store whose locks can outlive an instance, and this one's cannot"
         } else if self.strict_order && !store.queues {
             "`strict_order` needs a store that keeps a queue, and this one does not"
         } else {
@@ -110,6 +114,7 @@ impl From<Duration> for Wait {
 pub struct Lease {
     // In milliseconds, since every waiting request and every claim carries a copy.
     length: u32,
+    kept_after: u32,
     fixed: bool,
     max_hold: u64,
     expected_hold: u64,
@@ -120,6 +125,7 @@ impl Lease {
     pub fn renewing(length: Duration) -> Self {
         Self {
             length: millis(length).try_into().unwrap_or(u32::MAX),
+            kept_after: 0,
             fixed: false,
             max_hold: millis(length.max(Duration::from_secs(5 * 60))),
             expected_hold: millis(length),
@@ -144,9 +150,23 @@ impl Lease {
         Self { expected_hold: millis(expected), ..self }
     }
 
+    /// Keeps the key taken for this long after the hold has ended, up to 7 days, so that a job which
+    /// every instance tries at about the same time runs once. Default: no time.
+    ///
+    /// No shutdown waits for that. If the instance stops, the key stays taken for that long or for
+    /// the rest of its lease, whichever is more. A hold that is lost keeps nothing.
+    #[must_use]
+    pub fn keep_after(self, time: Duration) -> Self {
+        Self { kept_after: millis(time).try_into().unwrap_or(u32::MAX), ..self }
+    }
+
     /// How long the store keeps the key without a renewal.
     pub fn length(&self) -> Duration {
         Duration::from_millis(self.length.into())
+    }
+
+    pub(super) fn kept_after(&self) -> Duration {
+        Duration::from_millis(self.kept_after.into())
     }
 
     pub(super) fn is_fixed(&self) -> bool {

@@ -4,6 +4,7 @@ use super::{Error, Lease, Locker, Options, Wait, clock::FOREVER};
 use crate::store::{self, Capabilities, Store};
 
 const MAX_PREFIX_LEN: usize = 128;
+const MAX_OWNER_LEN: usize = 128;
 /// Long enough for a database that has to wake up first.
 const FIRST_CONTACT: Duration = Duration::from_secs(30);
 
@@ -25,7 +26,7 @@ const FIRST_CONTACT: Duration = Duration::from_secs(30);
 ///
 /// ```json
 /// {
-///   "prefix": "lock:",
+///   "prefix": "lock:", "owner": "web-1",
 ///   "lease": "10s", "fixed_lease": false, "max_hold": "5m", "expected_hold": "10s",
 ///   "wait": "5s",
 ///   "max_waiters_per_key": 100000, "max_waiters": 250000, "store_timeout": "2s"
@@ -37,6 +38,7 @@ const FIRST_CONTACT: Duration = Duration::from_secs(30);
 #[must_use]
 pub struct Settings {
     pub(super) prefix: String,
+    pub(super) owner: String,
     pub(super) options: Options,
     pub(super) max_waiters_per_key: usize,
     pub(super) max_waiters: usize,
@@ -48,6 +50,7 @@ impl Settings {
     pub fn new() -> Self {
         Self {
             prefix: "lock:".to_owned(),
+            owner: format!("{}:{}", host_name(), std::process::id()),
             options: Options::default(),
             max_waiters_per_key: 100_000,
             max_waiters: 250_000,
@@ -59,6 +62,12 @@ impl Settings {
     /// Default: `lock:`.
     pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
         self.prefix = prefix.into();
+        self
+    }
+
+    /// What [`Locker::list`] calls this instance. At most 128 bytes. Default: `host:process id`.
+    pub fn owner(mut self, owner: impl Into<String>) -> Self {
+        self.owner = owner.into();
         self
     }
 
@@ -126,6 +135,8 @@ impl Settings {
     pub(super) fn validate(&self, store: &Capabilities) -> Result<(), Error> {
         let problem = if self.prefix.len() > MAX_PREFIX_LEN {
             format!("`prefix` is longer than {MAX_PREFIX_LEN} bytes")
+        } else if self.owner.len() > MAX_OWNER_LEN {
+            format!("`owner` is longer than {MAX_OWNER_LEN} bytes")
         } else if self.max_waiters_per_key == 0 {
             "`max_waiters_per_key` must be at least 1".to_owned()
         } else if self.max_waiters == 0 {
@@ -137,6 +148,13 @@ impl Settings {
         };
         Err(Error::InvalidSettings(problem))
     }
+}
+
+/// Short enough to leave an owner room for the process id.
+fn host_name() -> String {
+    let mut name = gethostname::gethostname().to_string_lossy().into_owned();
+    name.truncate(name.floor_char_boundary(MAX_OWNER_LEN - 16));
+    name
 }
 
 impl Default for Settings {

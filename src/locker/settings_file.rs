@@ -14,6 +14,7 @@ type Span = Serde<Duration>;
 #[serde(deny_unknown_fields)]
 struct Fields {
     prefix: Option<String>,
+    owner: Option<String>,
     lease: Option<Span>,
     #[serde(default)]
     fixed_lease: bool,
@@ -64,6 +65,7 @@ impl<'de> Deserialize<'de> for Settings {
         let timeout = fields.store_timeout.map_or(base.store_timeout, Serde::into_inner);
         let settings = Settings {
             prefix: fields.prefix.unwrap_or(base.prefix),
+            owner: fields.owner.unwrap_or(base.owner),
             max_waiters_per_key: fields.max_waiters_per_key.unwrap_or(base.max_waiters_per_key),
             max_waiters: fields.max_waiters.unwrap_or(base.max_waiters),
             ..base

@@ -13,6 +13,7 @@ use crate::store::StoreError;
 pub(super) enum Event {
     Lost { resource: &'static str, name: SmolStr, why: &'static str },
     LongHold { resource: &'static str, name: SmolStr, expected: Duration },
+    Crowded { resource: &'static str, name: SmolStr, waiters: usize, is_refusing: bool },
     RenewalFailed(&'static str),
     ReleaseFailed(&'static str),
     StoreFailing(StoreError),
@@ -101,6 +102,10 @@ impl Telemetry {
             Event::LongHold { resource, name, expected } => {
                 tracing::warn!(resource, key = ?name, "a lock is held for over {expected:?}");
                 (resource, Trouble::LongHold)
+            }
+            Event::Crowded { resource, name, waiters, is_refusing } => {
+                let state = if is_refusing { "refuses requests" } else { "has a long queue" };
+                return tracing::warn!(resource, key = ?name, waiters, "a lock {state}");
             }
             Event::RenewalFailed(resource) => (resource, Trouble::RenewalFailure),
             Event::ReleaseFailed(resource) => (resource, Trouble::ReleaseFailure),

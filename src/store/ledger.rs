@@ -8,7 +8,10 @@ use std::{
     time::Duration,
 };
 
-use super::{Action, ClaimId, Holder, Inspection, Mode, Op, Reply, Signal};
+use super::{
+    Action, ClaimId, Holder, HolderReport, Inspection, InstanceId, KeyReport, Mode, Op, Reply,
+    Signal,
+};
 
 /// Claims this near the front are found by looking, so that a short line needs no index.
 const UNINDEXED: usize = 8;
@@ -80,18 +83,30 @@ impl Ledger {
 
     /// Reports the claims that are live at `now`.
     pub fn inspect(&self, now: u64) -> Inspection {
-        let mut inspection = Inspection::default();
-        for claim in self.claims().filter(|claim| claim.expires > now) {
-            match claim.grant {
-                Some(_) => inspection.holders.push(Holder {
-                    instance: Some(claim.id.instance),
-                    mode: claim.mode,
-                    lease_left: Some(Duration::from_micros(claim.expires - now)),
+        self.describe("", now, |_| None).into()
+    }
+
+    /// As [`inspect`](Self::inspect), with the owners that `owner_of` knows. A holder's age comes
+    /// from its grant number, which follows the store's clock.
+    pub fn describe(
+        &self,
+        name: &str,
+        now: u64,
+        owner_of: impl Fn(InstanceId) -> Option<String>,
+    ) -> KeyReport {
+        let mut report = KeyReport::new(name, Inspection::default());
+        for Claim { id, mode, expires, grant } in self.claims().filter(|it| it.expires > now) {
+            let lease_left = Some(Duration::from_micros(expires - now));
+            match grant {
+                Some(grant) => report.holders.push(HolderReport {
+                    holder: Holder { instance: Some(id.instance), mode, lease_left },
+                    owner: owner_of(id.instance),
+                    held_for: Some(Duration::from_micros(now.saturating_sub(grant))),
                 }),
-                None => inspection.waiting += 1,
+                None => report.waiting += 1,
             }
         }
-        inspection
+        report
     }
 
     /// The claims, in order. Collecting them gives the ledger back.

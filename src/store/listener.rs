@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::sync::mpsc;
 
@@ -40,6 +40,7 @@ pub enum Signal {
 pub struct Listener {
     instance: InstanceId,
     lease: Duration,
+    owner: Arc<str>,
     signals: mpsc::UnboundedSender<Signal>,
 }
 
@@ -47,7 +48,19 @@ impl Listener {
     /// A listener for `instance`, and the receiver of its signals.
     pub fn new(instance: InstanceId, lease: Duration) -> (Self, mpsc::UnboundedReceiver<Signal>) {
         let (signals, receiver) = mpsc::unbounded_channel();
-        (Self { instance, lease, signals }, receiver)
+        (Self { instance, lease, owner: instance.to_string().into(), signals }, receiver)
+    }
+
+    /// Sets the [`owner`](Self::owner). Default: the instance's id.
+    #[must_use]
+    pub fn with_owner(self, owner: &str) -> Self {
+        Self { owner: owner.into(), ..self }
+    }
+
+    /// What people call that locker, for [`Store::describe`](super::Store::describe) to show. Any
+    /// text of up to 128 bytes.
+    pub fn owner(&self) -> &str {
+        &self.owner
     }
 
     /// The locker whose claims are of interest.

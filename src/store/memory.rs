@@ -11,8 +11,8 @@ use smol_str::SmolStr;
 use tokio::time::Instant;
 
 use super::{
-    Action, Capabilities, Inspection, Ledger, Listener, Op, Reply, Store, StoreError, async_trait,
-    plumbing::Listeners,
+    Action, Capabilities, Inspection, KeyReport, Ledger, Listener, Op, Page, Reply, Store,
+    StoreError, async_trait, plumbing::Listeners,
 };
 
 /// Locks within one process: for a single instance, for examples and for tests.
@@ -140,7 +140,12 @@ impl State {
 #[async_trait]
 impl Store for MemoryStore {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { immediate: true, ..Capabilities::default() }
+        Capabilities {
+            immediate: true,
+            lasting_claims: true,
+            reports: true,
+            ..Capabilities::default()
+        }
     }
 
     async fn check(&self) -> Result<(), StoreError> {
@@ -164,11 +169,41 @@ impl Store for MemoryStore {
     }
 
     async fn inspect(&self, name: &str) -> Result<Inspection, StoreError> {
-        self.0.lock().with_ledger(&name.into(), |ledger, now, _| ledger.inspect(now))
+        self.describe(name).await.map(Inspection::from)
     }
 
     async fn force_release(&self, name: &str) -> Result<usize, StoreError> {
         self.0.lock().with_ledger(&name.into(), Ledger::force_release)
+    }
+
+    async fn describe(&self, name: &str) -> Result<KeyReport, StoreError> {
+        let mut state = self.0.lock();
+        let listeners = state.listeners.clone();
+        let owner_of = |instance| listeners.owner_of(instance);
+        state.with_ledger(&name.into(), |ledger, now, _| ledger.describe(name, now, owner_of))
+    }
+
+    async fn list(
+        &self,
+        prefix: &str,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<String>, StoreError> {
+        let state = self.0.lock();
+        state.reachable()?;
+        let names = state.ledgers.iter().map(|entry| entry.name.as_str());
+        let mut names: Vec<_> =
+            names.filter(|&name| name.starts_with(prefix) && Some(name) > cursor).collect();
+        if names.len() > limit {
+            names.select_nth_unstable(limit);
+            names.truncate(limit);
+        }
+        names.sort_unstable();
+        Ok(Page::of_sorted(names.into_iter().map(str::to_owned).collect(), limit))
+    }
+
+    async fn guarantees(&self) -> Result<Vec<String>, StoreError> {
+        Ok(vec!["Locks exist in this process only, and exclude no other.".to_owned()])
     }
 }
 

@@ -41,6 +41,7 @@ mod plumbing;
 mod redis;
 #[cfg(feature = "redis")]
 mod redlock;
+mod report;
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 mod sql;
 #[cfg(feature = "zookeeper")]
@@ -63,6 +64,7 @@ pub(crate) use self::open::open;
 pub use self::redis::RedisStore;
 #[cfg(feature = "redis")]
 pub use self::redlock::RedlockStore;
+pub use self::report::{HolderReport, KeyReport, Page};
 #[cfg(feature = "mysql")]
 pub use self::sql::MySqlStore;
 #[cfg(feature = "postgres")]
@@ -131,6 +133,28 @@ pub trait Store: Send + Sync + 'static {
     /// Removes the granted claims on a key, lets waiting ones move up, and returns how many it
     /// removed.
     async fn force_release(&self, name: &str) -> Result<usize, StoreError>;
+
+    /// As [`inspect`](Self::inspect), with each holder's [owner](Listener::owner) and age.
+    async fn describe(&self, name: &str) -> Result<KeyReport, StoreError> {
+        Ok(KeyReport::new(name, self.inspect(name).await?))
+    }
+
+    /// About `limit` of the names that start with `prefix`, from where the page with this `cursor`
+    /// ended. A key that is in use throughout is on some page. Idle ones may be too.
+    async fn list(
+        &self,
+        _prefix: &str,
+        _cursor: Option<&str>,
+        _limit: usize,
+    ) -> Result<Page<String>, StoreError> {
+        Err(StoreError::permanent("this store cannot list its keys"))
+    }
+
+    /// What locks survive on the servers as they are set up now, and what they do not, in a
+    /// sentence for each that an operator can act on.
+    async fn guarantees(&self) -> Result<Vec<String>, StoreError> {
+        Ok(Vec::new())
+    }
 }
 
 /// What a store can do, and how it likes to be called. Start from the default and set fields.
@@ -143,6 +167,12 @@ pub struct Capabilities {
     pub queues: bool,
     /// Whether the store answers without I/O, through [`Store::apply_now`]. Default: `false`.
     pub immediate: bool,
+    /// Whether a granted claim lasts for its whole lease with no instance behind it, and any
+    /// instance can renew or withdraw it by its id. Reservations need that. Default: `false`.
+    pub lasting_claims: bool,
+    /// Whether the store implements [`Store::list`] and [`Store::describe`], so that the
+    /// conformance suite checks them. Default: `false`.
+    pub reports: bool,
     /// The most operations in one batch. Default: 128.
     pub max_batch: usize,
     /// The most batches in flight at once. Default: 64.
@@ -151,6 +181,13 @@ pub struct Capabilities {
 
 impl Default for Capabilities {
     fn default() -> Self {
-        Self { queues: true, immediate: false, max_batch: 128, max_in_flight: 64 }
+        Self {
+            queues: true,
+            immediate: false,
+            lasting_claims: false,
+            reports: false,
+            max_batch: 128,
+            max_in_flight: 64,
+        }
     }
 }

@@ -8,7 +8,10 @@ use std::{
 use tokio::{task::JoinHandle, time::sleep};
 use tower_lock::{
     Acquire, Error, Guard, Locker, Settings,
-    store::{Action, Inspection, Listener, MemoryStore, Op, Reply, Store, StoreError, async_trait},
+    store::{
+        Action, Capabilities, Inspection, Listener, MemoryStore, Op, Reply, Store, StoreError,
+        async_trait,
+    },
 };
 
 pub fn ms(millis: u64) -> Duration {
@@ -73,6 +76,12 @@ impl World {
 
 #[async_trait]
 impl Store for World {
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
+        capabilities.lasting_claims = true;
+        capabilities
+    }
+
     async fn check(&self) -> Result<(), StoreError> {
         self.store.check().await
     }

@@ -3,23 +3,29 @@
 use futures_util::future::LocalBoxFuture;
 
 use super::world::World;
+use crate::store::Capabilities;
 
 pub(super) struct Case {
     pub(super) name: &'static str,
-    pub(super) needs_queue: bool,
+    pub(super) applies_to: fn(&Capabilities) -> bool,
     pub(super) run: for<'a> fn(&'a World<'a>) -> LocalBoxFuture<'a, ()>,
 }
 
-/// Declares a file's `CASES`: those for any store, then those for one that queues.
+/// Declares a file's `CASES`: those for any store, then those for one that queues. Or, after
+/// `where`, the capability that all of them need.
 macro_rules! cases {
+    ($group:ident where $capability:ident: $($case:ident),* $(,)?) => {
+        pub(super) const CASES: &[super::Case] =
+            &[$(cases!($group, $case, |store| store.$capability),)*];
+    };
     ($group:ident: $($any:ident),* $(,)? ; $($queued:ident),* $(,)?) => {
         pub(super) const CASES: &[super::Case] =
-            &[$(cases!($group, $any, false),)* $(cases!($group, $queued, true),)*];
+            &[$(cases!($group, $any, |_| true),)* $(cases!($group, $queued, |store| store.queues),)*];
     };
-    ($group:ident, $case:ident, $needs_queue:literal) => {
+    ($group:ident, $case:ident, $applies_to:expr) => {
         super::Case {
             name: concat!(stringify!($group), "::", stringify!($case)),
-            needs_queue: $needs_queue,
+            applies_to: $applies_to,
             run: |world| Box::pin($case(world)),
         }
     };
@@ -27,10 +33,22 @@ macro_rules! cases {
 
 mod claims;
 mod kinds;
+mod lasting;
 mod leases;
 mod line;
 mod locks;
+mod reports;
 
 pub(super) fn all() -> impl Iterator<Item = &'static Case> {
-    [leases::CASES, locks::CASES, kinds::CASES, claims::CASES, line::CASES].into_iter().flatten()
+    [
+        leases::CASES,
+        lasting::CASES,
+        locks::CASES,
+        kinds::CASES,
+        claims::CASES,
+        line::CASES,
+        reports::CASES,
+    ]
+    .into_iter()
+    .flatten()
 }

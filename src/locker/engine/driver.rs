@@ -67,6 +67,7 @@ impl Driver {
         let engine = &self.0;
         let lease = engine.settings.options.lease.length();
         let (listener, mut signals) = Listener::new(engine.instance, lease);
+        let listener = listener.with_owner(&engine.settings.owner);
         // A set, because that aborts its task when dropped.
         let (mut listening, listeners_engine) = (JoinSet::new(), engine.clone());
         listening.spawn(async move { listeners_engine.store.listen(listener).await });

@@ -1,10 +1,13 @@
 //! Every claim, by index and by id, and the order in which they speak to the store.
 
-use std::{collections::VecDeque, ops};
+use std::{
+    collections::{HashMap, VecDeque},
+    ops,
+};
 
 use super::{
     Confirm,
-    claim::{Message, OwnClaim, Role, Surroundings},
+    claim::{Message, OwnClaim, Surroundings},
     index::{Arena, ClaimIndex, QueueIndex},
 };
 use crate::{
@@ -18,6 +21,8 @@ const INDEX_BITS: u32 = 28;
 pub(super) struct Claims {
     instance: InstanceId,
     all: Arena<ClaimIndex, Slot>,
+    /// Claims that came with an id, which therefore says nothing of their index.
+    from_outside: HashMap<ClaimId, ClaimIndex>,
     /// Claims whose message is due, by [`Urgency`]. An entry counts while its slot has its number.
     outbox: [VecDeque<(ClaimIndex, u32)>; 3],
     listings: u32,
@@ -30,6 +35,7 @@ pub(super) struct Slot {
     /// Hears when the claim has been withdrawn, or passed on.
     pub confirm: Option<Confirm>,
     listing: Option<(Urgency, u32)>,
+    outside_id: Option<Box<ClaimId>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,6 +50,7 @@ impl Claims {
         Self {
             instance,
             all: Arena::default(),
+            from_outside: HashMap::new(),
             outbox: Default::default(),
             listings: 0,
             ids_made: 0,
@@ -51,17 +58,32 @@ impl Claims {
     }
 
     pub fn insert(&mut self, claim: OwnClaim, queue: QueueIndex) -> ClaimIndex {
-        let index = self.all.insert(Slot { claim, queue, confirm: None, listing: None });
+        let outside_id = claim.id();
+        let index = self.all.insert(Slot {
+            claim,
+            queue,
+            confirm: None,
+            listing: None,
+            outside_id: outside_id.map(Box::new),
+        });
         assert!(usize::from(index) < 1 << INDEX_BITS, "too many locks are held at once");
+        self.from_outside.extend(outside_id.map(|id| (id, index)));
         index
     }
 
-    pub fn remove(&mut self, index: ClaimIndex) -> Slot {
-        self.all.remove(index)
+    pub fn remove(&mut self, index: ClaimIndex) {
+        if let Some(id) = self.all.remove(index).outside_id
+            && self.from_outside.get(&id) == Some(&index)
+        {
+            self.from_outside.remove(&id);
+        }
     }
 
     pub fn find(&self, id: ClaimId) -> Option<ClaimIndex> {
-        let index = ClaimIndex::from((id.serial % (1 << INDEX_BITS)) as usize);
+        let index = match id.instance == self.instance {
+            true => ClaimIndex::from((id.serial % (1 << INDEX_BITS)) as usize),
+            false => *self.from_outside.get(&id)?,
+        };
         (self.all.get(index)?.claim.id() == Some(id)).then_some(index)
     }
 
@@ -75,9 +97,9 @@ impl Claims {
         if !slot.claim.is_due() {
             return slot.listing = None;
         }
-        let urgency = match (slot.claim.role(), slot.claim.asking()) {
-            (Role::Releasing | Role::Lingering, _) => Urgency::Withdrawal,
-            (_, Some(asking)) if !asking.is_in_line() => Urgency::Placing,
+        let urgency = match slot.claim.asking() {
+            None if slot.claim.is_withdrawing() => Urgency::Withdrawal,
+            Some(asking) if !asking.is_in_line() => Urgency::Placing,
             _ => Urgency::Renewal,
         };
         if slot.listing.is_none_or(|(listed, _)| listed != urgency) {

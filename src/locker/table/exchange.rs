@@ -25,7 +25,7 @@ impl Table {
             let around = queue.surroundings(self.store_queues);
             let Some(message) = self.claims.send(index, &around, self.now) else { continue };
             let claim = &self.claims[index].claim;
-            let (name, lease) = (queue.name().clone(), claim.lease().length());
+            let (name, lease) = (queue.name().clone(), claim.lease_to_ask(self.now));
             let mut op = Op::named(message.action, name, message.id, claim.mode(), lease);
             let polling = claim.asking().filter(|_| around.placement == Placement::Poll);
             op.waited = polling.map(|asking| asking.age(self.now));
@@ -107,10 +107,13 @@ impl Table {
         }
     }
 
-    pub(super) fn add_claim(&mut self, queue: QueueIndex, claim: OwnClaim) {
+    pub(super) fn add_claim(&mut self, queue: QueueIndex, claim: OwnClaim) -> ClaimIndex {
+        let role = claim.role();
         let index = self.claims.insert(claim, queue);
-        self.queues[queue].on_new_role(index, Role::Gone, Role::Asking);
+        self.queues[queue].on_new_role(index, Role::Gone, role);
+        self.releasing += usize::from(role == Role::Releasing);
         self.schedule_claim(index);
+        index
     }
 
     /// [`Self::advance_claim`], for a transition that has no news.
@@ -131,7 +134,11 @@ impl Table {
         if let Some(news) = transition(&mut self.claims[index].claim) {
             self.spread(index, news);
         }
-        let new = self.claims[index].claim.role();
+        let claim = &mut self.claims[index].claim;
+        if self.is_closed && claim.role() == Role::Kept {
+            claim.forget();
+        }
+        let new = claim.role();
         if new != old {
             self.on_new_role(index, old, new);
         }
@@ -148,6 +155,7 @@ impl Table {
         match new {
             Role::Releasing => self.releasing += 1,
             Role::Partial if old == Role::Asking => self.vacant.push_back(index),
+            Role::Kept => self.confirm_release(index, None),
             Role::Gone => {
                 self.confirm_release(index, None);
                 self.timers.clear(Owner::Claim(index));

@@ -21,6 +21,7 @@ mod exchange;
 mod health;
 mod index;
 mod invariants;
+mod outside;
 mod pace;
 mod queue;
 mod request;
@@ -42,6 +43,7 @@ pub(super) use self::{
     request::{Access, Accesses},
 };
 use self::{
+    claim::{OwnClaim, Role},
     claims::Claims,
     health::Health,
     index::Arena,
@@ -76,6 +78,8 @@ pub(super) struct Table {
 
     timers: Timers,
     health: Health,
+    /// No crowded key is reported before this.
+    quiet_until: Moment,
     effects: Effects,
 }
 
@@ -115,6 +119,7 @@ impl Table {
             releasing: 0,
             timers: Timers::default(),
             health: Health::default(),
+            quiet_until: Moment::START,
             effects: Effects::default(),
         }
     }
@@ -148,7 +153,10 @@ impl Table {
         let now = self.now;
         while let Some(owner) = self.timers.pop_due(now) {
             match owner {
-                Owner::Claim(claim) => self.advance_claim(claim, |claim| claim.on_timer(now)),
+                Owner::Claim(claim) => {
+                    let mut random = self.random.fork();
+                    self.advance_claim(claim, |claim| claim.on_timer(now, &mut random));
+                }
                 Owner::Request(request) => self.on_request_timer(request),
                 Owner::Strays => self.probe_with_a_stray(),
             }
@@ -171,6 +179,11 @@ impl Table {
         self.is_closed = true;
         self.refuse_requests(|request| !request.is_nested);
         self.retry_strays();
+        for claim in self.claims.all().indices() {
+            if self.claims[claim].claim.role() == Role::Kept {
+                self.change_claim(claim, OwnClaim::forget);
+            }
+        }
     }
 
     /// Ends whatever [`Self::close`] left running.

@@ -142,7 +142,7 @@ impl Queue {
             Role::Releasing => {
                 self.withdrawals_answered = self.withdrawals_answered.wrapping_add(1)
             }
-            Role::Partial | Role::Lost | Role::Lingering => {}
+            Role::Partial | Role::Lost | Role::Lingering | Role::Kept => {}
         }
         match new {
             Role::Gone => self.users -= 1,
@@ -150,7 +150,7 @@ impl Queue {
             Role::Exclusive => (self.exclusive, self.changes_of_terms) = (Some(claim), 0),
             Role::Partial => self.changes_of_terms = 0,
             Role::Releasing => self.withdrawals_begun = self.withdrawals_begun.wrapping_add(1),
-            Role::Lost | Role::Lingering => {}
+            Role::Lost | Role::Lingering | Role::Kept => {}
         }
     }
 }

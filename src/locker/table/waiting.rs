@@ -20,10 +20,12 @@ use super::{
     waiters::{Arrival, Patience, Waiter},
 };
 use crate::{
-    locker::{Error, Options},
+    locker::{Error, Options, telemetry::Event},
     store::StoreError,
 };
 
+const LONG_QUEUE: usize = 1000;
+const CROWD_REPORT_PAUSE: Duration = Duration::from_secs(10);
 /// The mean of [`Table::overtime`], in round trips.
 const OVERTIME: f64 = 4.0;
 
@@ -42,15 +44,17 @@ impl Table {
         if has_own_place {
             deadline = deadline + self.overtime();
         }
-        let mut is_crowded = self.requests.len() >= self.limits.waiters;
-        let queues = keys.map(|(name, resource)| {
-            let queue = self.queues.attach(name, resource, has_own_place);
-            is_crowded |= self.queues.demand(queue) > self.limits.waiters_per_key;
-            queue
-        });
+        let queues = keys.map(|(name, resource)| self.queues.attach(name, resource, has_own_place));
         self.arrivals += 1;
         let arrival = Arrival(self.arrivals);
         let request = Request::new(queues, options, is_nested, arrival, self.now, deadline);
+        let demands = request.keys().map(|(queue, _)| (self.queues.demand(queue), queue));
+        let (demand, busiest) = demands.max().expect("a request has a key");
+        let is_crowded =
+            demand > self.limits.waiters_per_key || self.requests.len() >= self.limits.waiters;
+        if is_crowded || demand >= LONG_QUEUE {
+            self.report_crowd(busiest, is_crowded);
+        }
         let index = self.requests.insert(request);
         if is_too_late {
             self.fail(index, Error::ShuttingDown);
@@ -60,6 +64,16 @@ impl Table {
             self.ask_for_missing_keys(index);
         }
         index
+    }
+
+    fn report_crowd(&mut self, queue: QueueIndex, is_refusing: bool) {
+        if self.now >= self.quiet_until {
+            self.quiet_until = self.now + CROWD_REPORT_PAUSE;
+            let (resource, name) =
+                (self.queues[queue].resource(), self.queues[queue].name().clone());
+            let waiters = self.queues.demand(queue);
+            self.effects.events.push(Event::Crowded { resource, name, waiters, is_refusing });
+        }
     }
 
     /// How much longer a request with a place of its own in the store waits.
@@ -154,6 +168,10 @@ impl Table {
             true => self.watch_releases(waiter.request),
             false => Vec::new(),
         };
+        // A request that does not wait expects to be refused.
+        if trouble.is_none() && !self.requests[waiter.request].options.wait.is_never() {
+            self.report_crowd(queue, true);
+        }
         self.fail_after(waiter.request, trouble.map_or(Error::Busy, Error::Unavailable), releases);
     }
 

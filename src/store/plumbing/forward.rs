@@ -9,7 +9,7 @@ macro_rules! forward_store {
     ($(<$generic:ident>)? for $wrapper:ty, |$this:ident| $inner:expr) => {
         const _: () = {
             use futures_util::future::BoxFuture;
-            use $crate::store::{Capabilities, Inspection, Listener, Op, Reply, Store, StoreError};
+            use $crate::store::{Capabilities, Inspection, KeyReport, Listener, Op, Page, Reply, Store, StoreError};
 
             impl$(<$generic: Store + ?Sized>)? Store for $wrapper {
                 fn capabilities(&self) -> Capabilities {
@@ -30,19 +30,25 @@ macro_rules! forward_store {
                     -> Result<Inspection, StoreError>);
                 forward_store!($this, $inner, force_release<'a>(name: &'a str)
                     -> Result<usize, StoreError>);
+                forward_store!($this, $inner, describe<'a>(name: &'a str)
+                    -> Result<KeyReport, StoreError>);
+                forward_store!($this, $inner,
+                    list<'a, 'b>(prefix: &'a str, cursor: Option<&'b str>, limit: usize)
+                    -> Result<Page<String>, StoreError>);
+                forward_store!($this, $inner, guarantees() -> Result<Vec<String>, StoreError>);
             }
         };
     };
     ($this:ident, $inner:expr,
-        $method:ident$(<$borrow:lifetime>)?($($argument:ident: $type:ty),*) -> $output:ty
+        $method:ident$(<$($borrow:lifetime),+>)?($($argument:ident: $type:ty),*) -> $output:ty
     ) => {
-        fn $method<'store, $($borrow,)? 'call>(
+        fn $method<'store, $($($borrow,)+)? 'call>(
             &'store self,
             $($argument: $type),*
         ) -> BoxFuture<'call, $output>
         where
             'store: 'call,
-            $($borrow: 'call,)?
+            $($($borrow: 'call,)+)?
             Self: 'call,
         {
             let $this = self;

@@ -31,6 +31,10 @@ impl Listeners {
         self.0.lock().contains_key(&instance)
     }
 
+    pub fn owner_of(&self, instance: InstanceId) -> Option<String> {
+        self.0.lock().get(&instance).map(|listener| listener.owner().to_owned())
+    }
+
     pub fn send(&self, instance: InstanceId, signal: Signal) {
         if let Some(listener) = self.0.lock().get(&instance) {
             listener.send(signal);

@@ -134,6 +134,11 @@ impl Asking {
         }
     }
 
+    /// For a claim that someone else has placed.
+    pub(super) fn about(id: ClaimId, now: Moment) -> Self {
+        Self { place: Place::Unknown { id }, ..Self::new(now) }
+    }
+
     pub(super) fn send(
         &mut self,
         around: &Surroundings,

@@ -13,6 +13,7 @@
 //!    that is placed anew gets a new id, so that nothing late can be taken for news of it.
 
 mod asking;
+mod parting;
 #[cfg(test)]
 mod tests;
 
@@ -20,8 +21,11 @@ use std::{sync::Arc, time::Duration};
 
 use fastrand::Rng;
 
-use self::asking::{Asking, Heard};
 pub(super) use self::asking::{Placement, Sighting, Surroundings, WakeUp};
+use self::{
+    asking::{Asking, Heard},
+    parting::{Next, Parting},
+};
 use super::{
     pace::{self, Due, SHORTEST_PAUSE},
     term::Term,
@@ -45,22 +49,18 @@ pub(super) struct OwnClaim {
 }
 
 enum Phase {
-    /// Becomes `Granted`, `Leaving`, or `Gone` if the store never heard of it.
+    /// Becomes `Granted`, `Parting`, or `Gone` if the store never heard of it.
     Asking(Asking),
-    /// Becomes `Leaving` after its last hold, or `Lost`.
+    /// Becomes `Parting` after its last hold, or `Lost`.
     Granted(Granted),
-    /// No longer renewed. Becomes `Leaving` once its holders have stopped.
+    /// No longer renewed. Becomes `Parting` once its holders have stopped.
     Lost {
         id: ClaimId,
         holders: u32,
+        ending: Ending,
     },
-    /// Becomes `Gone` when the withdrawal is acknowledged, or the lease has run out anyway.
-    Leaving {
-        id: ClaimId,
-        step: Withdrawal,
-        was_held: bool,
-        give_up_at: Moment,
-    },
+    /// Becomes `Gone` when the store has acknowledged that, or the lease has run out anyway.
+    Parting(Parting),
     Gone,
 }
 
@@ -76,6 +76,7 @@ struct Granted {
     hold_ends_at: Moment,
     /// When the latest hold becomes a long one.
     overdue_at: Option<Moment>,
+    ending: Ending,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -86,11 +87,22 @@ enum Renewal {
     UntilCoveredFrom(Moment),
 }
 
+/// What becomes of a granted claim after its last hold.
 #[derive(Clone, Copy, PartialEq)]
-enum Withdrawal {
-    BehindPlacing,
-    First,
-    Repeated,
+enum Ending {
+    Withdraw,
+    /// For [`Lease::kept_after`], unless it was lost.
+    Keep,
+    /// It is not this locker's to withdraw.
+    LeaveAlone,
+}
+
+/// How a claim learnt of its grant.
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Reply,
+    WakeUp,
+    Outside,
 }
 
 /// What a claim is to the rest of the table.
@@ -106,6 +118,8 @@ pub(super) enum Role {
     Releasing,
     /// Its withdrawal has failed.
     Lingering,
+    /// The store keeps it for a while, with nobody inside.
+    Kept,
     Gone,
 }
 
@@ -150,6 +164,37 @@ impl OwnClaim {
         Self { mode, lease, phase, due: Due::Now, sent: 0, failures: 0 }
     }
 
+    /// A claim from outside, if its renewal at `sent_at` assures enough for a hold.
+    pub fn borrowed(
+        id: ClaimId,
+        lease: Lease,
+        sent_at: Moment,
+        renewal: Reply,
+        now: Moment,
+    ) -> Option<Self> {
+        let Reply::Granted { grant, valid_for } = renewal else { return None };
+        let term = Term::new(sent_at, valid_for.min(lease.length()));
+        term.assures_half_of(term.length(), now).then(|| {
+            let mut claim = Self::with_id(id, lease, now);
+            claim.begin_turn(grant, term, Source::Outside, now);
+            claim
+        })
+    }
+
+    /// A claim from outside that is to be withdrawn.
+    pub fn unwanted(id: ClaimId, lease: Lease, now: Moment) -> Self {
+        let mut claim = Self::with_id(id, lease, now);
+        claim.withdraw(Duration::ZERO, now);
+        claim
+    }
+
+    fn with_id(id: ClaimId, lease: Lease, now: Moment) -> Self {
+        Self {
+            phase: Phase::Asking(Asking::about(id, now)),
+            ..Self::new(Mode::Exclusive, lease, now)
+        }
+    }
+
     /// Makes the message that is due, unless it turns out to have to wait.
     pub fn send(
         &mut self,
@@ -169,8 +214,7 @@ impl OwnClaim {
                 self.due = again(&granted.term);
                 (granted.id, Action::Renew, Sighting::CERTAIN)
             }
-            Phase::Leaving { step: Withdrawal::BehindPlacing, .. } => return None,
-            Phase::Leaving { id, .. } => (*id, Action::Withdraw, Sighting::CERTAIN),
+            Phase::Parting(parting) => (parting.id(), parting.action()?, Sighting::CERTAIN),
             Phase::Lost { .. } | Phase::Gone => return None,
         };
         self.sent += 1;
@@ -184,8 +228,10 @@ impl OwnClaim {
         now: Moment,
         random: &mut Rng,
     ) -> Option<News> {
-        if let Phase::Leaving { .. } = self.phase {
-            return self.on_reply_while_leaving(message, reply, now, random);
+        if let Phase::Parting(parting) = &mut self.phase {
+            let (next, news) = parting.on_reply(message, reply);
+            self.go_on_parting(next, now, random);
+            return news;
         }
         let reply = match reply {
             Ok(reply) => reply,
@@ -197,30 +243,30 @@ impl OwnClaim {
                 let (due, heard) = asking.on_reply(message, reply, self.lease, now, random);
                 self.due = due;
                 match heard? {
-                    Heard::Grant { grant, term } => self.begin_turn(grant, term, false, now),
+                    Heard::Grant { grant, term } => {
+                        self.begin_turn(grant, term, Source::Reply, now)
+                    }
                     Heard::EarlyWakeUp(wake_up) => self.on_wake_up(wake_up, now),
                     Heard::Mismatch(permits) => return Some(News::Mismatch(permits)),
                 }
                 None
             }
             Phase::Granted(_) => self.on_renewal(message, reply, now),
-            Phase::Lost { .. } | Phase::Leaving { .. } | Phase::Gone => None,
+            Phase::Lost { .. } | Phase::Parting(_) | Phase::Gone => None,
         }
     }
 
     pub fn on_wake_up(&mut self, wake_up: WakeUp, now: Moment) {
         match &mut self.phase {
             Phase::Asking(asking) => match asking.term_of(wake_up, self.lease, now) {
-                Some((grant, term)) => self.begin_turn(grant, term, true, now),
+                Some((grant, term)) => self.begin_turn(grant, term, Source::WakeUp, now),
                 None if asking.doubt(wake_up, self.sent) => self.due = Due::Now,
                 None => {}
             },
-            Phase::Granted(_) | Phase::Leaving { step: Withdrawal::Repeated, .. } => {
-                if wake_up == WakeUp::Check {
-                    self.due = Due::Now;
-                }
-            }
-            Phase::Lost { .. } | Phase::Leaving { .. } | Phase::Gone => {}
+            _ if wake_up != WakeUp::Check => {}
+            Phase::Granted(_) => self.due = Due::Now,
+            Phase::Parting(parting) if parting.role() == Role::Lingering => self.due = Due::Now,
+            Phase::Lost { .. } | Phase::Parting(_) | Phase::Gone => {}
         }
     }
 
@@ -235,7 +281,7 @@ impl OwnClaim {
     }
 
     /// Acts on whichever of the claim's times has come.
-    pub fn on_timer(&mut self, now: Moment) -> Option<News> {
+    pub fn on_timer(&mut self, now: Moment, random: &mut Rng) -> Option<News> {
         if matches!(self.due, Due::At(at) if at <= now) {
             self.due = Due::Now;
         }
@@ -248,22 +294,22 @@ impl OwnClaim {
                 is_overdue.then_some(News::LongHold)
             }
             Phase::Granted(_) => self.lapse(now),
-            &mut Phase::Leaving { step, was_held, give_up_at, .. } if give_up_at <= now => {
-                self.forget();
-                let failure = StoreError::transient("no answer to a release");
-                let is_repeated = step == Withdrawal::Repeated;
-                Some(News::ReleaseFailed { failure, was_held, is_repeated })
+            Phase::Parting(parting) => {
+                let (next, news) = parting.on_timer(now);
+                self.go_on_parting(next, now, random);
+                news
             }
-            Phase::Asking(_) | Phase::Lost { .. } | Phase::Leaving { .. } | Phase::Gone => None,
+            Phase::Asking(_) | Phase::Lost { .. } | Phase::Gone => None,
         }
     }
 
     /// The one way into [`Phase::Granted`].
-    fn begin_turn(&mut self, grant: u64, term: Term, from_wake_up: bool, now: Moment) {
+    fn begin_turn(&mut self, grant: u64, term: Term, source: Source, now: Moment) {
         let Phase::Asking(asking) = &self.phase else { unreachable!("a claim is granted once") };
         debug_assert!(term.assures_half_of(term.length(), now));
         let length = match asking.has_waited() {
             _ if self.mode == Mode::Shared || self.lease.is_fixed() => Length::OneEntry,
+            _ if !self.lease.kept_after().is_zero() => Length::OneEntry,
             true => Length::Contested,
             false => Length::Uncontested,
         };
@@ -274,9 +320,10 @@ impl OwnClaim {
             validity: Arc::new(Validity::until(term.end().min(hold_ends_at))),
             turn: Turn::new(grant, length, now),
             first_message: self.sent + 1,
-            renewal: Renewal::Regular { from_wake_up },
+            renewal: Renewal::Regular { from_wake_up: source == Source::WakeUp },
             hold_ends_at,
             overdue_at: None,
+            ending: if source == Source::Outside { Ending::LeaveAlone } else { Ending::Withdraw },
         };
         self.due = granted.next_renewal(self.lease);
         self.phase = Phase::Granted(granted);
@@ -293,7 +340,12 @@ impl OwnClaim {
         let Phase::Granted(granted) = &mut self.phase else { return };
         granted.turn.finish_opening();
         if granted.turn.holders() == 0 {
-            self.withdraw(patience, now);
+            let id = granted.id;
+            match granted.ending {
+                Ending::Withdraw => self.withdraw(patience, now),
+                Ending::Keep => self.part(Parting::keeping(id, self.lease, self.sent + 1, now)),
+                Ending::LeaveAlone => self.forget(),
+            }
         } else if self.readers_share_at().is_some_and(|at| reader_waits || at <= now) {
             self.downgrade();
         }
@@ -304,6 +356,9 @@ impl OwnClaim {
         let Phase::Granted(granted) = &mut self.phase else { unreachable!("it is assured") };
         granted.hold_ends_at = now + self.lease.hold_limit();
         granted.overdue_at = Some(now + self.lease.hold_expected());
+        if !self.lease.kept_after().is_zero() {
+            granted.ending = Ending::Keep;
+        }
         if self.lease.is_fixed() {
             granted.hold_ends_at = granted.hold_ends_at.min(now + self.lease.length());
             // A fixed lease counts from entry, so what went on waiting has to be made up for.
@@ -319,10 +374,12 @@ impl OwnClaim {
     pub fn end_hold(&mut self, patience: Duration, now: Moment) {
         match &mut self.phase {
             Phase::Granted(granted) => granted.turn.leave(),
-            Phase::Lost { holders, .. } => {
-                *holders -= 1;
-                if *holders == 0 {
-                    self.withdraw(patience, now);
+            Phase::Lost { holders: holders @ 2.., .. } => *holders -= 1,
+            Phase::Lost { holders, ending, .. } => {
+                *holders = 0;
+                match ending {
+                    Ending::Withdraw | Ending::Keep => self.withdraw(patience, now),
+                    Ending::LeaveAlone => self.forget(),
                 }
             }
             _ => unreachable!("a claim with holders is granted or lost"),
@@ -343,7 +400,8 @@ impl OwnClaim {
         let Phase::Granted(granted) = &self.phase else { return None };
         let (validity, holders) = (granted.validity.clone(), granted.turn.holders());
         validity.end();
-        (self.phase, self.due) = (Phase::Lost { id: granted.id, holders }, Due::Never);
+        self.phase = Phase::Lost { id: granted.id, holders, ending: granted.ending };
+        self.due = Due::Never;
         if holders == 0 {
             self.withdraw(Duration::ZERO, now);
         }
@@ -352,17 +410,17 @@ impl OwnClaim {
 
     /// Takes a claim with no holders out of the store, trying for a lease and at least `patience`.
     pub fn withdraw(&mut self, patience: Duration, now: Moment) {
-        debug_assert_eq!(self.holders(), 0);
         let Some(id) = self.id() else { return self.forget() };
-        let is_placing = matches!(&self.phase, Phase::Asking(asking) if asking.is_being_placed());
-        let (step, due) = match is_placing {
-            true => (Withdrawal::BehindPlacing, Due::Never),
-            false => (Withdrawal::First, Due::Now),
-        };
-        let was_held = matches!(self.phase, Phase::Granted(_));
-        let give_up_at = now + self.lease.length().max(patience);
-        self.phase = Phase::Leaving { id, step, was_held, give_up_at };
-        (self.due, self.failures) = (due, 0);
+        let is_placing = self.asking().is_some_and(Asking::is_being_placed);
+        let (was_held, give_up_at) =
+            (self.turn().is_some(), now + self.lease.length().max(patience));
+        self.part(Parting::withdrawal(id, is_placing, was_held, give_up_at));
+    }
+
+    fn part(&mut self, parting: Parting) {
+        debug_assert_eq!(self.holders(), 0);
+        self.due = if parting.action().is_some() { Due::Now } else { Due::Never };
+        (self.phase, self.failures) = (Phase::Parting(parting), 0);
     }
 
     /// Leaves a claim with no holders to expire, if the store has it.
@@ -407,38 +465,19 @@ impl OwnClaim {
                 News::AskingFailed { failure, is_repeated: self.failures > 0 }
             }
             Phase::Granted(_) => News::RenewalFailed,
-            Phase::Lost { .. } | Phase::Leaving { .. } | Phase::Gone => return None,
+            Phase::Lost { .. } | Phase::Parting(_) | Phase::Gone => return None,
         };
         self.back_off(now, random);
         Some(news)
     }
 
-    fn on_reply_while_leaving(
-        &mut self,
-        message: &Message,
-        reply: Result<Reply, StoreError>,
-        now: Moment,
-        random: &mut Rng,
-    ) -> Option<News> {
-        let Phase::Leaving { step, was_held, .. } = &mut self.phase else { return None };
-        match (message.action, reply) {
-            (Action::Renew, _) => {}
-            (Action::Withdraw, Ok(_)) | (_, Ok(Reply::Absent | Reply::Mismatch { .. })) => {
-                self.forget();
-            }
-            (Action::Try | Action::Queue, _) => (*step, self.due) = (Withdrawal::First, Due::Now),
-            (Action::Withdraw, Err(failure)) => {
-                let is_repeated =
-                    std::mem::replace(step, Withdrawal::Repeated) != Withdrawal::First;
-                let was_held = *was_held;
-                // There can be any number of the others, so the table paces them together.
-                if was_held {
-                    self.back_off(now, random);
-                }
-                return Some(News::ReleaseFailed { failure, was_held, is_repeated });
-            }
+    fn go_on_parting(&mut self, next: Next, now: Moment, random: &mut Rng) {
+        match next {
+            Next::Wait => {}
+            Next::Send => self.due = Due::Now,
+            Next::BackOff => self.back_off(now, random),
+            Next::End => self.forget(),
         }
-        None
     }
 
     fn back_off(&mut self, now: Moment, random: &mut Rng) {
@@ -458,25 +497,33 @@ impl OwnClaim {
         self.lease
     }
 
+    /// The lease that the next message asks for.
+    pub fn lease_to_ask(&self, now: Moment) -> Duration {
+        let extension = if let Phase::Parting(it) = &self.phase { it.extension(now) } else { None };
+        extension.unwrap_or(self.lease.length())
+    }
+
+    pub fn is_withdrawing(&self) -> bool {
+        matches!(&self.phase, Phase::Parting(parting) if parting.action() == Some(Action::Withdraw))
+    }
+
     /// What the store knows the claim by, if it may know it.
     pub fn id(&self) -> Option<ClaimId> {
         match &self.phase {
             Phase::Asking(asking) => asking.id(),
-            Phase::Granted(Granted { id, .. })
-            | Phase::Lost { id, .. }
-            | Phase::Leaving { id, .. } => Some(*id),
+            Phase::Granted(Granted { id, .. }) | Phase::Lost { id, .. } => Some(*id),
+            Phase::Parting(parting) => Some(parting.id()),
             Phase::Gone => None,
         }
     }
 
     pub fn role(&self) -> Role {
-        match self.phase {
+        match &self.phase {
             Phase::Asking(_) => Role::Asking,
             Phase::Granted(_) if self.mode == Mode::Exclusive => Role::Exclusive,
             Phase::Granted(_) => Role::Partial,
             Phase::Lost { .. } => Role::Lost,
-            Phase::Leaving { step: Withdrawal::Repeated, .. } => Role::Lingering,
-            Phase::Leaving { .. } => Role::Releasing,
+            Phase::Parting(parting) => parting.role(),
             Phase::Gone => Role::Gone,
         }
     }
@@ -493,7 +540,7 @@ impl OwnClaim {
         match &self.phase {
             Phase::Granted(granted) => granted.turn.holders(),
             Phase::Lost { holders, .. } => *holders,
-            Phase::Asking(_) | Phase::Leaving { .. } | Phase::Gone => 0,
+            Phase::Asking(_) | Phase::Parting(_) | Phase::Gone => 0,
         }
     }
 
@@ -520,7 +567,7 @@ impl OwnClaim {
                 Some(granted.term.end().min(granted.hold_ends_at)),
                 Moment::earlier(granted.overdue_at, self.readers_share_at()),
             ),
-            Phase::Leaving { give_up_at, .. } => Some(*give_up_at),
+            Phase::Parting(parting) => Some(parting.next_timer()),
             Phase::Asking(_) | Phase::Lost { .. } | Phase::Gone => None,
         };
         Moment::earlier(of_phase, if let Due::At(at) = self.due { Some(at) } else { None })

@@ -65,11 +65,13 @@ struct WritingAStore;
 #[cfg(all(doctest, feature = "axum"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/kinds.md")]
+#[doc = include_str!("../docs/layers.md")]
+#[doc = include_str!("../docs/refusals.md")]
 #[doc = include_str!("../docs/lease-and-wait.md")]
 #[doc = include_str!("../docs/testing.md")]
 struct Manual;
 
-#[cfg(all(doctest, feature = "axum"))]
+#[cfg(all(doctest, feature = "axum", feature = "tonic"))]
 #[doc = include_str!("../docs/recipes.md")]
 struct Recipes;
 

@@ -4,6 +4,7 @@
 //! at the top of `shop.rs`.
 
 mod books;
+mod cart;
 mod page;
 mod problem;
 mod rush;
@@ -32,7 +33,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Sends a crowd of buyers at running shops, then checks the books.
+    /// Sends a crowd of buyers at a sale, then checks the books.
+    ///
+    /// With no URL it needs no server, and compares three sales: no lock, locked and batched.
     ///
     /// Exits with 0 if the books are right, 1 if they are wrong, and 2 if the rush could not run.
     Rush(terminal::RushArgs),

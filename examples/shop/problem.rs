@@ -5,7 +5,7 @@ use axum::http::{StatusCode, header::CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Problem {
     #[error("{0}")]
     Invalid(String),
@@ -15,12 +15,20 @@ pub enum Problem {
     SoldOut(u64),
     #[error("product {0} carries a higher fence than this request's lock, so nothing was written")]
     StaleFence(u64),
+    #[error("this Idempotency-Key has placed a different order")]
+    KeyReused,
     #[error("another rush is running; try again in a moment")]
     RushRunning,
     #[error("{0}")]
     Unavailable(String),
     #[error("the database failed: {0}")]
-    Database(#[from] rusqlite::Error),
+    Database(String),
+}
+
+impl From<rusqlite::Error> for Problem {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::Database(error.to_string())
+    }
 }
 
 impl IntoResponse for Problem {
@@ -30,6 +38,7 @@ impl IntoResponse for Problem {
             Self::NoSuchProduct(_) => (StatusCode::NOT_FOUND, "no_such_product"),
             Self::SoldOut(_) => (StatusCode::GONE, "sold_out"),
             Self::StaleFence(_) => (StatusCode::CONFLICT, "stale_fence"),
+            Self::KeyReused => (StatusCode::UNPROCESSABLE_ENTITY, "key_reused"),
             Self::RushRunning => (StatusCode::TOO_MANY_REQUESTS, "rush_running"),
             Self::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
             Self::Database(_) => (StatusCode::INTERNAL_SERVER_ERROR, "database"),

@@ -2,6 +2,7 @@
 //!
 //! The `rush` subcommand and the page both run this, over sockets and in the process.
 
+use std::collections::HashSet;
 use std::error::Error;
 use std::time::{Duration, Instant};
 
@@ -11,8 +12,9 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::{Value, json};
 use tower::{BoxError, ServiceExt, util::BoxCloneSyncService};
+use tower_lock::Cause;
 
-use crate::{books::Tally, shop::Receipt};
+use crate::{books::Tally, cart::Receipt};
 
 const ANSWER_TIME_LIMIT: Duration = Duration::from_secs(60);
 const MAX_ANSWER_LEN: usize = 64 * 1024;
@@ -47,7 +49,9 @@ pub struct Plan {
 pub enum Outcome {
     Bought,
     SoldOut,
-    /// Turned away with nothing written.
+    /// Waited for the lock for as long as allowed.
+    GaveUp,
+    /// Turned away with nothing written, by a shop that is overloaded or cannot reach its store.
     Refused,
     /// No answer, or one that leaves open whether the order was written.
     Unknown,
@@ -73,6 +77,8 @@ pub struct Report {
     /// The books at the end.
     pub books: Tally,
     pub elapsed_ms: f64,
+    /// How many holds the orders took.
+    pub holds: usize,
     /// In the order in which they were answered.
     pub visits: Vec<Visit>,
     /// Everything that is wrong with the books.
@@ -113,7 +119,9 @@ pub async fn run(
     let books = first.tally(Method::GET, &path, None).await?;
     let faults = faults(plan.stock.into(), books, &visits);
     let instances = instances.iter().map(|instance| instance.name.clone()).collect();
-    Ok(Report { instances, stock: plan.stock, books, elapsed_ms, visits, faults })
+    let fences = visits.iter().filter_map(|visit| Some(visit.receipt?.fence));
+    let holds = fences.filter(|&fence| fence != 0).collect::<HashSet<_>>().len();
+    Ok(Report { instances, stock: plan.stock, books, elapsed_ms, holds, visits, faults })
 }
 
 async fn visit(shop: Instance, instance: usize, product: u64, number: usize) -> Visit {
@@ -124,10 +132,15 @@ async fn visit(shop: Instance, instance: usize, product: u64, number: usize) -> 
     let (outcome, receipt) = match answer {
         Ok((StatusCode::CREATED, body)) => (Outcome::Bought, serde_json::from_slice(&body).ok()),
         Ok((StatusCode::GONE, _)) => (Outcome::SoldOut, None),
+        Ok((StatusCode::CONFLICT, body)) if is_busy(&body) => (Outcome::GaveUp, None),
         Ok((StatusCode::CONFLICT | StatusCode::SERVICE_UNAVAILABLE, _)) => (Outcome::Refused, None),
         _ => (Outcome::Unknown, None),
     };
     Visit { buyer, instance, outcome, waited_ms: milliseconds_since(started), receipt }
+}
+
+fn is_busy(problem: &[u8]) -> bool {
+    serde_json::from_slice::<Value>(problem).is_ok_and(|it| it["code"] == Cause::Busy.code())
 }
 
 fn faults(stock: i64, Tally { stock: left, sold }: Tally, visits: &[Visit]) -> Vec<String> {
@@ -150,8 +163,9 @@ fn faults(stock: i64, Tally { stock: left, sold }: Tally, visits: &[Visit]) -> V
     if left > 0 && count(Outcome::SoldOut) > 0 {
         faults.push(format!("buyers were told that it was sold out, but {left} are left"));
     }
-    if !receipts.is_sorted_by(|earlier, later| earlier.fence < later.fence) {
-        faults.push("the fences do not rise from order to order".to_owned());
+    // The orders of one batch share a fence.
+    if !receipts.is_sorted_by_key(|receipt| receipt.fence) {
+        faults.push("an order has a lower fence than the one before".to_owned());
     }
     faults
 }

@@ -10,7 +10,8 @@ use tokio::sync::oneshot;
 use tower::BoxError;
 use tower_lock::{Locker, Refusal, Settings};
 
-use crate::{books::Books, page, sandbox::Sandbox, shop, shop::Shop};
+use crate::shop::{self, Locking, Shop};
+use crate::{books::Books, page, sandbox::Sandbox};
 
 /// In seconds, from a round trip on loopback to the longest hold.
 const BUCKETS: &[f64] = &[
@@ -45,6 +46,9 @@ pub struct ServerArgs {
     /// Leave the locks out, to see the shop oversell.
     #[arg(long)]
     no_lock: bool,
+    /// Serve all the buyers who wait for a product in one hold. Nothing waits under --no-lock.
+    #[arg(long)]
+    batch: bool,
 }
 
 pub async fn serve(args: ServerArgs) -> Result<(), BoxError> {
@@ -61,7 +65,11 @@ pub async fn serve(args: ServerArgs) -> Result<(), BoxError> {
         books: Arc::new(books),
         name: address.to_string(),
         work: args.work,
-        locked: !args.no_lock,
+        locking: match (args.no_lock, args.batch) {
+            (true, _) => Locking::Unlocked,
+            (false, false) => Locking::Locked,
+            (false, true) => Locking::Batched,
+        },
     });
     let app = shop::routes(shop.clone(), &locker)
         .merge(page::routes(shop, Sandbox::new(args.store, settings)))
@@ -136,7 +144,7 @@ fn print_what_to_try(address: SocketAddr) {
     println!(
         r#"The shop is open at {url}
 
-Open that page to watch a rush with the lock on and off. Or, from another terminal:
+Open that page to watch one rush with no lock, locked and batched. Or, from another terminal:
 
   curl -X PUT {url}/products/7 {json} '{{"stock": 3}}'
   curl {url}/products/7/buy {json} '{{"buyer": "Ada"}}'
@@ -144,7 +152,8 @@ Open that page to watch a rush with the lock on and off. Or, from another termin
   curl {url}/metrics
   cargo run --release --example shop -- rush {url}
 
-Start it with --no-lock and the same rush oversells. For several instances, give each
-its own --listen, and all the same --db and --store (such as redis://127.0.0.1)."#
+Start it with --no-lock and the same rush oversells. With --work 5ms it is slow, until you add
+--batch. For several instances, give each its own --listen, and all the same --db and --store
+(such as redis://127.0.0.1)."#
     );
 }

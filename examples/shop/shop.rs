@@ -1,16 +1,18 @@
 //! The shop's routes, and the locks that keep them right.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use axum::extract::{Path, State};
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::from_fn_with_state;
+use axum::response::Result;
 use axum::routing::{get, post, put};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use serde::{Deserialize, Serialize};
-use tower_lock::{Hold, Key, LockLayer, Locker, key};
+use tower_lock::{Batch, BatchError, Batched, Hold, LockLayer, Locker, Refusal, key};
 
-use crate::books::{Books, Fenced, Tally};
+use crate::books::{Books, Fenced, Tally, Till};
+use crate::cart::{Cart, Purchase, Receipt, check_text};
 use crate::{problem::Problem, sold_out};
 
 pub fn routes(shop: Arc<Shop>, locker: &Locker) -> Router {
@@ -18,7 +20,7 @@ pub fn routes(shop: Arc<Shop>, locker: &Locker) -> Router {
     let (mut audit, mut report) = (get(audit), post(report));
 
     // All of the shop's locking. Routes share a lock when they name the same resource and id.
-    if shop.locked {
+    if shop.locking != Locking::Unlocked {
         let product = LockLayer::new(locker, "product", key::path::<u64>("id"));
         let cart = LockLayer::new(locker, "product", key::json_each::<u64>("products"));
         let reports = LockLayer::new(locker, "reports", key::fixed("all"));
@@ -27,6 +29,14 @@ pub fn routes(shop: Arc<Shop>, locker: &Locker) -> Router {
         checkout = checkout.route_layer(cart);
         audit = audit.route_layer(product.shared());
         report = report.route_layer(reports.permits(2));
+    }
+    // In place of its layer, `buy` gets one hold of the same key for all the buyers who wait.
+    if shop.locking == Locking::Batched {
+        let shop = shop.clone();
+        let sell = locker.batched("product", async move |hold, id, carts: Batch<Cart>| {
+            shop.sell([id], Some(hold), |till| carts.try_map(|cart| till.ring_up(&cart))).await
+        });
+        buy = post(buy_in_batch).route_layer(Extension::<Sell>(sell));
     }
 
     // Added last, so they run first: nobody queues for a product that is gone.
@@ -42,27 +52,44 @@ pub fn routes(shop: Arc<Shop>, locker: &Locker) -> Router {
         .with_state(shop)
 }
 
+/// The inner problem is one buyer's, such as "sold out". The outer one is the whole batch's.
+type Sell = Batched<u64, Cart, Result<Receipt, Problem>, Problem>;
+
 pub struct Shop {
     pub books: Arc<Books>,
     /// Which instance this is, as written in its orders.
     pub name: String,
     /// Stands for a payment call.
     pub work: Duration,
-    pub locked: bool,
+    pub locking: Locking,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Locking {
+    Unlocked,
+    Locked,
+    Batched,
 }
 
 impl Shop {
     /// Read, pause, write: right only while nobody else does the same to these products.
-    async fn sell(&self, cart: Cart, hold: Option<Hold>) -> Result<Receipt, Problem> {
-        cart.validate()?;
-        let items: Vec<_> =
-            cart.products.iter().map(|&product| fenced(product, hold.as_ref())).collect();
-        let fence = items[0].fence.unwrap_or(0);
-
+    async fn sell<T: Send + 'static>(
+        &self,
+        products: impl IntoIterator<Item = u64>,
+        hold: Option<Hold>,
+        orders: impl FnOnce(&mut Till) -> Result<T, Problem> + Send + 'static,
+    ) -> Result<T, Problem> {
+        let items = products.into_iter().map(|product| fenced(product, hold.as_ref())).collect();
         let stocks = self.books.read_for_sale(items).await?;
-        self.pause().await;
-        let order = self.books.write_sale(stocks, cart.buyer, self.name.clone()).await?;
-        Ok(Receipt { order, fence })
+        if stocks.iter().all(|&(_, stock)| stock > 0) {
+            self.pause().await;
+        }
+        self.books.write_sale(stocks, self.name.clone(), orders).await
+    }
+
+    async fn sell_one(&self, cart: Cart, hold: Option<Hold>) -> Result<Receipt, Problem> {
+        self.sell(cart.products.clone(), hold, move |till| till.ring_up(&cart)).await?
     }
 
     async fn pause(&self) {
@@ -82,42 +109,7 @@ fn fenced(product: u64, hold: Option<&Hold>) -> Fenced {
 #[derive(Deserialize)]
 struct Sale {
     stock: i64,
-}
-
-#[derive(Deserialize)]
-struct Purchase {
-    buyer: String,
-}
-
-#[derive(Deserialize)]
-pub struct Cart {
-    buyer: String,
-    /// A set, so a product that is listed twice is bought once.
-    pub products: BTreeSet<u64>,
-}
-
-#[derive(Clone, Copy, Deserialize, Serialize)]
-pub struct Receipt {
-    pub order: i64,
-    /// That of the product with the lowest id, or 0 under `--no-lock`.
-    pub fence: i64,
-}
-
-impl Cart {
-    const MAX_NAME_LEN: usize = 256;
-
-    pub fn validate(&self) -> Result<(), Problem> {
-        let fault = if self.buyer.trim().is_empty() {
-            "`buyer` is empty".to_owned()
-        } else if self.buyer.chars().count() > Self::MAX_NAME_LEN {
-            format!("`buyer` is over {} characters", Self::MAX_NAME_LEN)
-        } else if !(1..=Key::MAX_SET_LEN).contains(&self.products.len()) {
-            format!("`products` must list from 1 to {} products", Key::MAX_SET_LEN)
-        } else {
-            return Ok(());
-        };
-        Err(Problem::Invalid(fault))
-    }
+    name: Option<String>,
 }
 
 async fn look(State(shop): State<Arc<Shop>>, Path(id): Path<u64>) -> Result<Json<Tally>, Problem> {
@@ -128,12 +120,13 @@ async fn restock(
     State(shop): State<Arc<Shop>>,
     Path(id): Path<u64>,
     hold: Option<Hold>,
-    Json(Sale { stock }): Json<Sale>,
+    Json(Sale { stock, name }): Json<Sale>,
 ) -> Result<Json<Tally>, Problem> {
     if stock < 0 {
         return Err(Problem::Invalid("`stock` is negative".to_owned()));
     }
-    shop.books.restock(fenced(id, hold.as_ref()), stock).await?;
+    name.iter().try_for_each(|name| check_text("name", name))?;
+    shop.books.restock(fenced(id, hold.as_ref()), stock, name).await?;
     Ok(Json(Tally { stock, sold: 0 }))
 }
 
@@ -141,18 +134,32 @@ async fn buy(
     State(shop): State<Arc<Shop>>,
     Path(id): Path<u64>,
     hold: Option<Hold>,
-    Json(Purchase { buyer }): Json<Purchase>,
-) -> Result<(StatusCode, Json<Receipt>), Problem> {
-    let receipt = shop.sell(Cart { buyer, products: [id].into() }, hold).await?;
-    Ok((StatusCode::CREATED, Json(receipt)))
+    headers: HeaderMap,
+    Json(purchase): Json<Purchase>,
+) -> Result<Receipt, Problem> {
+    shop.sell_one(purchase.of(id).checked(&headers)?, hold).await
+}
+
+async fn buy_in_batch(
+    Extension(sell): Extension<Sell>,
+    Path(id): Path<u64>,
+    headers: HeaderMap,
+    Json(purchase): Json<Purchase>,
+) -> Result<Receipt> {
+    match sell.submit(id, purchase.of(id).checked(&headers)?).await {
+        Ok(receipt) => Ok(receipt?),
+        Err(BatchError::Failed(problem)) => Err(Problem::clone(&problem).into()),
+        Err(error) => Err(Refusal::from(error).into()),
+    }
 }
 
 async fn checkout(
     State(shop): State<Arc<Shop>>,
     hold: Option<Hold>,
+    headers: HeaderMap,
     Json(cart): Json<Cart>,
-) -> Result<(StatusCode, Json<Receipt>), Problem> {
-    Ok((StatusCode::CREATED, Json(shop.sell(cart, hold).await?)))
+) -> Result<Receipt, Problem> {
+    shop.sell_one(cart.checked(&headers)?, hold).await
 }
 
 /// Two reads with a pause between, which add up only if nobody buys in the meantime.

@@ -1,19 +1,21 @@
-//! Turns buyers away before they queue for a product that is gone.
+//! Answers the buyers who need not queue: their product is gone, or their order is already placed.
 //!
-//! These checks take no lock, so a product can still sell out behind them. The purchase reads the
-//! stock again.
+//! These checks take no lock, so either can still happen behind them. The purchase looks again.
+//!
+//! The body is read first. An HTTP/1 connection whose request is answered unread cannot be kept.
 
 use std::{sync::Arc, time::Duration};
 
 use axum::Json;
-use axum::body::Bytes;
+use axum::body::{Body, Bytes};
 use axum::extract::{FromRequest, Path, Request, State, rejection::PathRejection};
+use axum::http::header::CONNECTION;
 use axum::middleware::Next;
-use axum::response::{Response, Result};
+use axum::response::{IntoResponse, Response, Result};
 use tower_lock::{Cause, Refusal};
 
-use crate::problem::Problem;
-use crate::shop::{Cart, Shop};
+use crate::cart::{Cart, Purchase, Receipt};
+use crate::{problem::Problem, shop::Shop};
 
 const BODY_TIME_LIMIT: Duration = Duration::from_secs(20);
 
@@ -22,12 +24,16 @@ pub async fn check_product(
     product: Result<Path<u64>, PathRejection>,
     request: Request,
     next: Next,
-) -> Result<Response, Problem> {
-    // What is malformed passes on to the lock layer, which says what is wrong with it.
-    if let Ok(Path(product)) = product {
-        in_stock(&shop, product).await?;
-    }
-    Ok(next.run(request).await)
+) -> Result<Response> {
+    let (head, body) = request.into_parts();
+    let body = read(body).await?;
+    let Path(product) = product.map_err(|why| Refusal::new(Cause::KeyInvalid, why.body_text()))?;
+    let purchase = Json::<Purchase>::from_bytes(&body).ok();
+    let cart = purchase.and_then(|Json(it)| it.of(product).checked(&head.headers).ok());
+    Ok(match check(&shop, [product], cart).await? {
+        Some(receipt) => receipt.into_response(),
+        None => next.run(Request::from_parts(head, body.into())).await,
+    })
 }
 
 pub async fn check_cart(
@@ -36,22 +42,39 @@ pub async fn check_cart(
     next: Next,
 ) -> Result<Response> {
     let (head, body) = request.into_parts();
-    let body = tokio::time::timeout(BODY_TIME_LIMIT, Bytes::from_request(Request::new(body), &()));
-    let body =
-        body.await.map_err(|_| Refusal::new(Cause::BodyTimeout, "the body came too slowly"))??;
+    let body = read(body).await?;
+    // What is malformed passes on, to whatever says what is wrong with it.
     if let Ok(Json(cart)) = Json::<Cart>::from_bytes(&body)
-        && cart.validate().is_ok()
+        && let Ok(cart) = cart.checked(&head.headers)
+        && let Some(receipt) = check(&shop, cart.products.clone(), Some(cart)).await?
     {
-        for product in cart.products {
-            in_stock(&shop, product).await?;
-        }
+        return Ok(receipt.into_response());
     }
     Ok(next.run(Request::from_parts(head, body.into())).await)
 }
 
-async fn in_stock(shop: &Shop, product: u64) -> Result<(), Problem> {
-    match shop.books.stock(product).await? {
-        0 => Err(Problem::SoldOut(product)),
-        _ => Ok(()),
+/// Gives the receipt of an earlier try, or else checks that all the products are in stock.
+async fn check(
+    shop: &Shop,
+    products: impl IntoIterator<Item = u64>,
+    cart: Option<Cart>,
+) -> Result<Option<Receipt>, Problem> {
+    // The stock first: the earlier try may take the last item between the two reads.
+    let in_stock = shop.books.check_stock(products.into_iter().collect()).await;
+    if let Some(cart) = cart.filter(|cart| cart.request_key.is_some())
+        && let Some(receipt) = shop.books.earlier_try(cart).await?
+    {
+        return Ok(Some(receipt));
     }
+    in_stock.map(|()| None)
+}
+
+async fn read(body: Body) -> Result<Bytes> {
+    let reading = Bytes::from_request(Request::new(body), &());
+    let refusal = match tokio::time::timeout(BODY_TIME_LIMIT, reading).await {
+        Ok(Ok(bytes)) => return Ok(bytes),
+        Ok(Err(rejection)) => rejection.into_response(),
+        Err(_) => Refusal::new(Cause::BodyTimeout, "the body came too slowly").into_response(),
+    };
+    Err(([(CONNECTION, "close")], refusal).into())
 }

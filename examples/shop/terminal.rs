@@ -1,27 +1,57 @@
-//! The `rush` subcommand: a rush at running shops, with progress and a summary.
+//! The `rush` subcommand: three sales side by side, or one at running shops.
 
 use std::io::{IsTerminal, stderr};
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Duration};
 
 use axum::{body::Body, http::Response};
+use humantime::parse_duration;
 use hyper_util::client::legacy::{Client, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
 use tower::{BoxError, ServiceExt, util::BoxCloneSyncService};
+use tower_lock::Settings;
 use url::Url;
 
 use crate::rush::{self, Instance, Outcome, Plan, Report};
+use crate::sandbox::{Comparison, Sandbox};
 
 #[derive(clap::Args)]
 pub struct RushArgs {
-    /// The shops, which must share one --db. Buyers go to each in turn.
-    #[arg(value_name = "URL", default_value = "http://127.0.0.1:3000")]
-    #[arg(value_delimiter = ',', value_parser = origin)]
+    /// Running shops, which must share one --db. Buyers go to each in turn.
+    #[arg(value_name = "URL", value_delimiter = ',', value_parser = origin)]
     instances: Vec<String>,
     #[command(flatten)]
     plan: Plan,
+    /// With no URL: where the locks of the three sales live.
+    #[arg(long, value_name = "URL", default_value = "memory://", conflicts_with = "instances")]
+    store: String,
+    /// With no URL: the pause that stands for a payment call.
+    #[arg(long, default_value = "5ms", value_parser = parse_duration, conflicts_with = "instances")]
+    work: Duration,
 }
 
-pub async fn rush(RushArgs { instances, plan }: RushArgs) -> Result<ExitCode, BoxError> {
+pub async fn rush(
+    RushArgs { instances, plan, store, work }: RushArgs,
+) -> Result<ExitCode, BoxError> {
+    let is_right = if instances.is_empty() {
+        let Comparison { unlocked, locked, batched } =
+            Sandbox::new(store, Settings::new()).compare(plan, work).await?;
+        println!("{} buyers for {} items, with a payment of {work:?}", plan.buyers, plan.stock);
+        summarise(&[("no lock", &unlocked), ("locked", &locked), ("batched", &batched)]);
+        locked.faults.is_empty() && batched.faults.is_empty()
+    } else {
+        let progress = |done| progress(done, plan.buyers as usize);
+        let report = rush::run(&connect(instances), plan, progress).await?;
+        for (index, name) in report.instances.iter().enumerate() {
+            let served = report.visits.iter().filter(|visit| visit.instance == index);
+            println!("{name} sold {}", served.filter(|it| it.outcome == Outcome::Bought).count());
+        }
+        summarise(&[("this sale", &report)]);
+        report.faults.is_empty()
+    };
+    Ok(if is_right { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn connect(origins: Vec<String>) -> Vec<Instance> {
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
     let client = Client::builder(TokioExecutor::new())
@@ -29,14 +59,9 @@ pub async fn rush(RushArgs { instances, plan }: RushArgs) -> Result<ExitCode, Bo
         .map_response(|response: Response<_>| response.map(Body::new))
         .map_err(BoxError::from);
     let service = BoxCloneSyncService::new(client);
-    let instances: Vec<_> = instances
-        .into_iter()
-        .map(|origin| Instance { name: origin.clone(), origin, service: service.clone() })
-        .collect();
-
-    let report = rush::run(&instances, plan, |done| progress(done, plan.buyers as usize)).await?;
-    summarise(&report);
-    Ok(if report.faults.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let instance =
+        |origin: String| Instance { name: origin.clone(), origin, service: service.clone() };
+    origins.into_iter().map(instance).collect()
 }
 
 fn origin(text: &str) -> Result<String, &'static str> {
@@ -55,27 +80,38 @@ fn progress(done: usize, total: usize) {
     }
 }
 
-fn summarise(report: &Report) {
-    let Report { instances, stock, books, elapsed_ms, visits, faults } = report;
-    let width = instances.iter().map(String::len).max().unwrap_or_default();
-    println!("\n{:width$}    bought  sold out   refused   unknown", "instance");
-    for (index, name) in instances.iter().enumerate() {
-        print!("{name:width$}");
-        for outcome in [Outcome::Bought, Outcome::SoldOut, Outcome::Refused, Outcome::Unknown] {
-            let served = visits.iter().filter(|v| v.instance == index && v.outcome == outcome);
-            print!("{:10}", served.count());
-        }
-        println!();
+/// Prints a column for each sale, and then its verdict.
+fn summarise(sales: &[(&str, &Report)]) {
+    let line = |label: &str, cell: &dyn Fn(&str, &Report) -> String| {
+        let cells = sales.iter().map(|(name, report)| format!("{:>12}", cell(name, report)));
+        println!("{label:20}{}", cells.collect::<String>());
+    };
+    println!();
+    line("", &|name, _| name.to_owned());
+    for (label, outcome) in [
+        ("bought", Outcome::Bought),
+        ("heard \"sold out\"", Outcome::SoldOut),
+        ("waited too long", Outcome::GaveUp),
+        ("refused", Outcome::Refused),
+        ("outcome unknown", Outcome::Unknown),
+    ] {
+        line(label, &|_, it| it.visits.iter().filter(|v| v.outcome == outcome).count().to_string());
     }
-
-    let mut waits: Vec<_> = visits.iter().map(|visit| visit.waited_ms).collect();
-    waits.sort_by(f64::total_cmp);
-    let [median, p99, longest] = [50, 99, 100].map(|rank| waits[(waits.len() - 1) * rank / 100]);
-    println!("\n{} buyers in {elapsed_ms:.0} ms", visits.len());
-    println!("Waits: median {median:.1} ms, p99 {p99:.1} ms, longest {longest:.1} ms");
-    println!("Sold {} of {stock}, with {} left", books.sold, books.stock);
-    match faults.as_slice() {
-        [] => println!("The books are right."),
-        faults => println!("The books are WRONG: {}.", faults.join("; ")),
+    line("holds that sold", &|_, it| it.holds.to_string());
+    for (label, rank) in [("median wait", 50), ("longest wait", 100)] {
+        line(label, &|_, it| {
+            let mut waits: Vec<_> = it.visits.iter().map(|visit| visit.waited_ms).collect();
+            waits.sort_by(f64::total_cmp);
+            format!("{:.1} ms", waits[(waits.len() - 1) * rank / 100])
+        });
+    }
+    line("whole sale", &|_, it| format!("{:.1} ms", it.elapsed_ms));
+    println!();
+    for (name, Report { stock, books, faults, .. }) in sales {
+        print!("{name}: Sold {} of {stock}, with {} left. ", books.sold, books.stock);
+        match faults.as_slice() {
+            [] => println!("The books are right."),
+            faults => println!("The books are WRONG: {}.", faults.join("; ")),
+        }
     }
 }

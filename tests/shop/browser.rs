@@ -35,7 +35,8 @@ impl Browser {
         if user_id() == 0 {
             args.push("--no-sandbox"); // Chromium does not start as root otherwise.
         }
-        let screen = json!({ "deviceMetrics": { "width": width, "height": 900, "pixelRatio": 1 } });
+        let metrics = json!({ "width": width, "height": 900, "pixelRatio": 1, "touch": false });
+        let screen = json!({ "deviceMetrics": metrics });
         let options = json!({ "goog:chromeOptions": { "args": args, "mobileEmulation": screen } });
 
         let mut command = Command::new("chromedriver");
@@ -70,6 +71,32 @@ impl Browser {
     pub async fn shows(&self, selector: &str, text: &str) {
         let what = format!("`{selector}` shows `{text}`");
         eventually(&what, async || self.text(selector).await == text).await;
+    }
+
+    pub async fn mentions(&self, selector: &str, text: &str) {
+        let what = format!("`{selector}` mentions `{text}`");
+        eventually(&what, async || self.text(selector).await.contains(text)).await;
+    }
+
+    /// Whether all of the element is within the window.
+    pub async fn is_on_screen(&self, selector: &str) -> bool {
+        let edges = format!("document.querySelector({}).getBoundingClientRect()", json!(selector));
+        self.eval(&format!("{edges}.top >= 0 && {edges}.bottom <= innerHeight")).await == true
+    }
+
+    /// Scrolls to the element and clicks it so many times, 150 ms apart, as a hand would.
+    pub async fn click(&self, selector: &str, times: usize) {
+        let element = format!("document.querySelector({})", json!(selector));
+        self.eval(&format!("{element}.scrollIntoView({{ block: 'center' }})")).await;
+        let origin = self.eval(&element).await;
+        let mut actions = vec![json!({ "type": "pointerMove", "origin": origin, "x": 0, "y": 0 })];
+        for _ in 0..times {
+            actions
+                .extend(["pointerDown", "pointerUp"].map(|it| json!({ "type": it, "button": 0 })));
+            actions.push(json!({ "type": "pause", "duration": 150 }));
+        }
+        let mouse = json!({ "type": "pointer", "id": "mouse", "actions": actions });
+        self.call("/actions", json!({ "actions": [mouse] })).await;
     }
 
     /// Types into whatever has the focus.

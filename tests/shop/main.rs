@@ -3,14 +3,19 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod batches;
 mod browser;
 mod instances;
 mod monitoring;
 mod page;
+mod repeats;
 mod routes;
 mod rush;
 
 use support::{process::eventually, sale::Shops};
+
+/// The two ways in which `buy` can be locked. Its replies are the same under both.
+const LOCKED_AND_BATCHED: [&[&str]; 2] = [&["--wait", "50s"], &["--wait", "50s", "--batch"]];
 
 /// The sum of a shop's series whose lines start with `prefix`.
 async fn metric(shops: &Shops, shop: usize, prefix: &str) -> f64 {

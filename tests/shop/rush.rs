@@ -42,3 +42,17 @@ async fn a_rush_that_cannot_run_exits_with_2_and_the_cause() {
         assert!(code == 2 && printed.contains(cause), "{printed}");
     }
 }
+
+#[test]
+fn with_no_url_it_compares_three_sales() {
+    let (code, printed) = rush(&["--stock=20".into(), "--work=20ms".into()]);
+    assert_eq!(code, 0, "{printed}");
+    for expected in [
+        "no lock      locked     batched",
+        "WRONG: oversold by",
+        "locked: Sold 20 of 20, with 0 left. The books are right",
+        "batched: Sold 20 of 20, with 0 left. The books are right",
+    ] {
+        assert!(printed.contains(expected), "{printed}");
+    }
+}

@@ -1,4 +1,4 @@
-// What both halves of the page use. Text only ever enters the page as text nodes.
+// What every part of the page uses. Text only ever enters the page as text nodes.
 
 export const find = (selector, root = document) => root.querySelector(selector);
 
@@ -18,13 +18,11 @@ export function say(node, text, tone = "") {
   node.dataset.tone = tone;
 }
 
-// Returns the answer's JSON, or throws the reason for a refusal.
-export async function call(method, path, body) {
-  const headers = { "content-type": "application/json" };
-  const response = await fetch(path, { method, headers, body: JSON.stringify(body) }).catch(() => {
-    throw new Error("the shop does not answer");
-  });
-  if (response.ok) return response.json();
-  const isProblem = response.headers.get("content-type") === "application/problem+json";
-  throw new Error(isProblem ? (await response.json()).detail : await response.text());
+// Runs one action at a time for a button, which shows that it is busy but keeps the focus.
+export async function whileBusy(button, action) {
+  if (button.ariaBusy === "true") return;
+  button.ariaBusy = true;
+  await action().finally(() => (button.ariaBusy = false));
 }
+
+export const pause = (ms) => new Promise((resume) => setTimeout(resume, ms));

@@ -1,13 +1,21 @@
-// Asks the server for a rush, and draws its two reports side by side.
+// Asks the server for a rush, and draws its three reports side by side.
 
-import { call, element, find, fromTemplate, row, say } from "./dom.js";
+import { call } from "./api.js";
+import { element, find, fromTemplate, row, say, whileBusy } from "./dom.js";
 
-const ANSWERS = { bought: "Bought", sold_out: "Sold out", refused: "Refused", unknown: "Unknown" };
-const SIDES = ["locked", "unlocked"];
+// Each outcome in a table's cell, and in a sentence.
+const OUTCOMES = {
+  bought: ["Bought"],
+  sold_out: ["Sold out", "heard “sold out”"],
+  gave_up: ["Waited too long", "were refused because the queue for the lock outlasted their wait"],
+  refused: ["Refused", "were refused because the shop could not take or keep the lock"],
+  unknown: ["Unknown", "do not know whether they bought"],
+};
+const SIDES = ["unlocked", "locked", "batched"];
 const form = find("#rush");
 let reports;
 
-const ms = (value) => `${value.toFixed(value < 10 ? 1 : 0)} ms`;
+const ms = (value) => `${value.toFixed(value < 10 ? 1 : 0)}\u00a0ms`;
 const having = (outcome, visits) => visits.filter((visit) => visit.outcome === outcome);
 
 function shape(tag, attributes, text = "") {
@@ -17,21 +25,29 @@ function shape(tag, attributes, text = "") {
   return node;
 }
 
-function showBooks(side, { stock, books, visits, faults }, scale) {
+function howItWent(name, { stock, books: { sold, stock: left }, holds }) {
+  if (name === "locked") return `One buyer at a time: ${holds} holds, each with its own payment.`;
+  if (name === "batched") return `All who waited were served together: ${holds} holds in all.`;
+  if (sold + left === stock) return "No two purchases overlapped this time. Try more buyers.";
+  return `The books still say ${left} left: buyers read the same stock and wrote over each other, ` +
+    `so ${sold} orders took only ${stock - left} off it.`;
+}
+
+function showBooks(side, report, scale) {
+  const { stock, books, visits, faults, elapsed_ms } = report;
   const over = Math.max(0, books.sold - stock);
   const verdict = over ? `Oversold by ${over}` : `The books are ${faults.length ? "wrong" : "right"}`;
   say(find(".verdict", side), verdict, faults.length ? "bad" : "good");
   say(find(".sold", side), String(books.sold), faults.length ? "bad" : "good");
-  say(find(".of", side), `sold from a stock of ${stock}`);
+  say(find(".of", side), `sold of ${stock}, in ${ms(elapsed_ms)}`);
   find(".capacity", side).style.width = `${(100 * stock) / scale}%`;
   find(".within", side).style.width = `${(100 * (books.sold - over)) / stock}%`;
   find(".beyond", side).style.width = `${(100 * over) / scale}%`;
 
-  const others = { sold_out: "heard “sold out”", refused: "were refused", unknown: "got no answer" };
-  const sentences = Object.entries(others)
-    .filter(([outcome]) => having(outcome, visits).length)
-    .map(([outcome, fate]) => `${having(outcome, visits).length} ${fate}.`);
-  say(find(".summary", side), [`The books say ${books.stock} left.`, ...sentences].join(" "));
+  const sentences = Object.entries(OUTCOMES)
+    .filter(([outcome, [, fate]]) => fate && having(outcome, visits).length)
+    .map(([outcome, [, fate]]) => `${having(outcome, visits).length} ${fate}.`);
+  say(find(".summary", side), [howItWent(side.id, report), ...sentences].join(" "));
 }
 
 function showService(side, { instances, stock, visits }) {
@@ -46,10 +62,10 @@ function showService(side, { instances, stock, visits }) {
   if (orders.length > stock) legend.push(entry("oversold", "oversold"));
   find(".legend", side).replaceChildren(...legend);
   find("tbody", side).replaceChildren(...visits.map((visit) =>
-    row(visit.buyer, instances[visit.instance], ANSWERS[visit.outcome], ms(visit.waited_ms))));
+    row(visit.buyer, instances[visit.instance], OUTCOMES[visit.outcome][0], ms(visit.waited_ms))));
 }
 
-// One line for each buyer, shortest wait first. Both sides share the scale.
+// One line for each buyer, shortest wait first. All sides share the scale.
 function plot(side, { visits }, longest) {
   const svg = find(".plot", side);
   const { width, height } = svg.getBoundingClientRect();
@@ -71,7 +87,7 @@ function plot(side, { visits }, longest) {
     width: slot,
     height: bottom - y(waited_ms),
   }));
-  const caption = `${visits.length} buyers by wait; grey ones got nothing`;
+  const caption = `${visits.length} buyers by wait; grey got nothing`;
   svg.replaceChildren(...grid, ...bars, shape("text", { x: left, y: height - 4 }, caption));
 
   const median = sorted[(sorted.length - 1) >> 1].waited_ms;
@@ -80,7 +96,7 @@ function plot(side, { visits }, longest) {
   svg.setAttribute("aria-label", `Waiting times: ${figures}`);
 }
 
-function plotBoth() {
+function plotAll() {
   if (!reports) return;
   const waits = SIDES.flatMap((name) => reports[name].visits.map((visit) => visit.waited_ms));
   for (const name of SIDES) plot(find(`#${name}`), reports[name], Math.max(1, ...waits));
@@ -94,26 +110,25 @@ function show() {
     showBooks(side, reports[name], scale);
     showService(side, reports[name]);
   }
-  plotBoth();
+  plotAll();
 }
 
-form.onsubmit = async (event) => {
-  event.preventDefault();
-  const [button, status] = [find("button", form), find("#rush-status")];
-  if (button.ariaDisabled === "true") return;
+async function rush() {
+  const status = find("#rush-status");
   const crowd = Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, +value]));
-  button.ariaDisabled = true;
   say(status, `${crowd.buyers} buyers are on their way…`);
-  try {
-    reports = await call("POST", "/page/rush", crowd);
-    show();
-    const [on, off] = SIDES.map((name) => reports[name].books.sold);
-    say(status, `From a stock of ${crowd.stock}: ${on} sold with the lock, ${off} without.`);
-  } catch (error) {
-    say(status, `The rush did not run: ${error.message}.`, "bad");
-  }
-  button.ariaDisabled = false;
+  const { answer, reason } = await call("POST", "/page/rush", { body: crowd });
+  if (!answer) return say(status, `The rush did not run: ${reason}.`, "bad");
+  reports = answer;
+  show();
+  const sales = SIDES.map((name) => `${reports[name].books.sold} in ${ms(reports[name].elapsed_ms)}`);
+  say(status, `Of ${crowd.stock} items, no lock sold ${sales[0]}, locked ${sales[1]}, batched ${sales[2]}.`);
+}
+
+form.onsubmit = (event) => {
+  event.preventDefault();
+  whileBusy(find("button", form), rush);
 };
 
 for (const name of SIDES) find(`#${name}`).append(fromTemplate("side"));
-addEventListener("resize", plotBoth);
+addEventListener("resize", plotAll);

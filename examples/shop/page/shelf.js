@@ -1,78 +1,102 @@
-// The real shop: live stock, buying and the latest orders.
+// The real shop: its health, its products and the latest orders, kept fresh.
 
-import { call, find, fromTemplate, row, say } from "./dom.js";
+import { call, explain, startSale } from "./api.js";
+import { find, pause, row, say, whileBusy } from "./dom.js";
+import { newCard, showProduct } from "./product.js";
 
-const OPENING_STOCK = 10;
-const NAMES = { 1: "Front-row ticket", 2: "Signed vinyl", 3: "Tour poster" };
+const OPENING = [[1, "Front-row ticket"], [2, "Signed vinyl"], [3, "Tour poster"]];
+const PAGE = 12;
 const cards = new Map();
+let limit = PAGE;
+let shop; // The latest overview, or nothing while the shop does not answer.
+let isStoreUp;
 let shownOrders;
+let asked = 0;
 
-const restock = (id) => call("PUT", `/products/${id}`, { stock: OPENING_STOCK });
-
-async function act(action) {
-  try {
-    say(find("#shelf-status"), await action(), "good");
-  } catch (error) {
-    say(find("#shelf-status"), `That did not go through: ${error.message}.`, "bad");
-  }
-  await refresh();
-}
-
-function newCard(id) {
-  const name = NAMES[id] ?? `Product ${id}`;
-  const card = fromTemplate("product").firstElementChild;
-  card.dataset.id = id;
-  find("h3", card).textContent = name;
-  find(".buy", card).ariaLabel = `Buy: ${name}`;
-  find(".restock", card).ariaLabel = `Restock: ${name}`;
-  find(".buy", card).onclick = () => act(async () => {
-    const buyer = find("#buyer").value;
-    const { order } = await call("POST", `/products/${id}/buy`, { buyer });
-    return `Order ${order}: ${name} for ${buyer}.`;
-  });
-  find(".restock", card).onclick = () => act(async () => {
-    await restock(id);
-    return `${name}: a new sale of ${OPENING_STOCK}.`;
-  });
-  return card;
+function showHealth() {
+  const chip = find("#connection");
+  if (!shop) return say(chip, "The shop does not answer", "bad");
+  const { instance, store, locking } = shop;
+  if (locking === "unlocked") say(chip, `${instance} · no locks`, "bad");
+  else if (isStoreUp === false) say(chip, `The lock store (${store}) is down: nothing can be sold`, "bad");
+  else say(chip, `${instance} · ${locking === "batched" ? "batches" : "locks"} in ${store}`, isStoreUp ? "good" : "");
 }
 
 // Cards are updated in place, so that the keyboard's focus stays where it is.
-function showProduct({ id, stock, sold }) {
-  if (!cards.has(id)) cards.set(id, find("#products").appendChild(newCard(id)));
-  const card = cards.get(id);
-  say(find(".stock", card), String(stock));
-  say(find(".sold", card), stock > 0 ? `${sold} sold` : `Sold out, ${sold} sold`);
-  find(".buy", card).ariaDisabled = stock === 0;
+function showShelf({ products, total }) {
+  const list = find("#products");
+  for (const [id, card] of cards) {
+    if (products.every((product) => product.id !== id) && cards.delete(id)) card.remove();
+  }
+  products.forEach((product, place) => {
+    if (!cards.has(product.id)) {
+      cards.set(product.id, list.insertBefore(newCard(product.id, refresh), list.children[place] ?? null));
+    }
+    showProduct(cards.get(product.id), product);
+  });
+  find("#empty").hidden = total > 0;
+  find("#more").hidden = total <= products.length;
+  say(find("#more"), `Show more (${products.length} of ${total} shown)`);
 }
 
-function showOrders(orders) {
+function showOrders({ orders }) {
   if (shownOrders === JSON.stringify(orders)) return;
   shownOrders = JSON.stringify(orders);
-  const rows = orders.map(({ id, buyer, instance }) => row(id, buyer, instance));
-  find("#orders").replaceChildren(...(rows.length ? rows : [row("–", "None yet", "–")]));
+  const rows = orders.map(({ id, buyer, bought, instance }) => row(id, buyer, bought ?? "–", instance));
+  find("#orders").replaceChildren(...(rows.length ? rows : [row("–", "None yet", "–", "–")]));
 }
 
 async function refresh() {
-  try {
-    const { instance, store, locked, products, orders } = await call("GET", "/page/overview");
-    const locks = locked ? `locks in ${store}` : "no locks";
-    say(find("#connection"), `${instance} · ${locks}`, locked ? "good" : "bad");
-    products.forEach(showProduct);
-    showOrders(orders);
-    return products;
-  } catch {
-    say(find("#connection"), "The shop does not answer", "bad");
-  }
+  const number = ++asked;
+  const { answer } = await call("GET", `/page/overview?limit=${limit}`, { patience: 5000 });
+  if (number !== asked) return; // A later answer will be truer.
+  shop = answer;
+  showHealth();
+  if (shop) [showShelf, showOrders].forEach((show) => show(shop));
 }
 
-async function keepFresh() {
-  if (!document.hidden) await refresh();
-  setTimeout(keepFresh, 1000);
+async function checkStore() {
+  const { answer, status } = await call("GET", "/health", { patience: 5000 });
+  if (status === 0) return;
+  isStoreUp = Boolean(answer);
+  if (shop) showHealth();
 }
 
-// A new shop has nothing to sell, so its first visitor stocks the shelf.
-if ((await refresh())?.length === 0) {
-  await act(() => Promise.all(Object.keys(NAMES).map(restock)).then(() => ""));
+// A new shop has nothing to sell, so a visitor stocks it, as soon as its store allows.
+let unstocked = [];
+async function stockEmptyShelf() {
+  if (shop?.total === 0) unstocked = [...OPENING];
+  if (!unstocked.length) return;
+  while (unstocked.length && (await startSale(unstocked[0][0], 10, unstocked[0][1])).answer) unstocked.shift();
+  await refresh();
 }
-keepFresh();
+
+async function keep(doing) {
+  for (;; await pause(1000)) if (!document.hidden) await doing();
+}
+
+find("#more").onclick = () => {
+  limit += PAGE;
+  refresh();
+};
+
+find("#add").onsubmit = (event) => {
+  event.preventDefault();
+  const [form, status] = [event.target, find("#add .status")];
+  const name = form.product.value;
+  whileBusy(find("button", form), async () => {
+    say(status, "Adding…");
+    // The time is an id that no other visitor picks, and that sorts last.
+    const result = await startSale(Date.now(), +form.stock.value, name);
+    if (!result.answer) return say(status, explain("Not added", result), "bad");
+    say(status, `${name} is on sale.`, "good");
+    form.product.value = "";
+    limit = Math.max(limit, (shop?.total ?? 0) + 1);
+    await refresh();
+  });
+};
+
+keep(checkStore);
+await refresh();
+keep(stockEmptyShelf);
+keep(refresh);

@@ -20,3 +20,16 @@ CREATE TABLE IF NOT EXISTS items (
     order_id INTEGER NOT NULL,
     PRIMARY KEY (product, order_id)
 ) WITHOUT ROWID;
+
+-- What each order's buyer was told, for the list of orders and for a request that is repeated.
+CREATE TABLE IF NOT EXISTS receipts (
+    order_id    INTEGER PRIMARY KEY,
+    products    TEXT NOT NULL, -- a JSON array of row ids
+    fence       INTEGER NOT NULL,
+    request_key BLOB UNIQUE
+);
+
+CREATE TABLE IF NOT EXISTS names (
+    product INTEGER PRIMARY KEY,
+    name    TEXT NOT NULL
+);

@@ -1,2 +1,2 @@
-SELECT id, stock, (SELECT count(*) FROM items WHERE product = id)
-FROM products ORDER BY id LIMIT 12
+SELECT id, name, stock, (SELECT count(*) FROM items WHERE items.product = id)
+FROM products LEFT JOIN names ON names.product = id ORDER BY id LIMIT ?1

@@ -1,0 +1,1 @@
+INSERT OR REPLACE INTO names (product, name) VALUES (?1, ?2)

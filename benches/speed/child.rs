@@ -18,7 +18,7 @@ use crate::{
 
 #[derive(Debug, Deserialize, Serialize)]
 pub enum Job {
-    Serve(wrk::Orders),
+    Serve(Box<wrk::Orders>),
     Holds { count: usize, locked: bool },
     Overload,
     Soak(Duration),
@@ -43,7 +43,7 @@ impl Job {
 /// The child's side.
 pub fn run(job: &str) {
     let findings = match serde_json::from_str(job).expect("the parent wrote the job") {
-        Job::Serve(orders) => return wrk::serve(orders),
+        Job::Serve(orders) => return wrk::serve(*orders),
         Job::Holds { count, locked } => json!(holds::run(count, locked)),
         Job::Overload => json!(overload::run()),
         Job::Soak(length) => json!(soak::run(length)),

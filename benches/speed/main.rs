@@ -1,7 +1,7 @@
 //! Measures tower-lock beside its peers. docs/benchmarks.md gives the method and the figures.
 //!
-//! `groups` says what is measured, `run` measures it, `peers` holds the other locks, `scenarios`
-//! holds what needs a process of its own, and `report` prints and publishes.
+//! `groups` says what is measured, `row` and `run` measure it, `peers` holds the other locks,
+//! `scenarios` holds what needs a process of its own, and `report` prints and publishes.
 
 mod bench;
 mod child;
@@ -9,6 +9,7 @@ mod groups;
 mod options;
 mod peers;
 mod report;
+mod row;
 mod run;
 mod scenarios;
 #[path = "../../tests/support/mod.rs"]

@@ -6,7 +6,7 @@ use clap::Parser;
 
 use crate::groups::{HEADLINES, SOAK};
 
-const USUAL_SECONDS: f64 = 0.5;
+const USUAL_SECONDS: f64 = 0.25;
 const QUICK_SECONDS: f64 = 0.13;
 
 /// Measures tower-lock beside its peers.
@@ -14,7 +14,7 @@ const QUICK_SECONDS: f64 = 0.13;
 pub struct Options {
     /// Groups or rows to run. Without any, all but the soak.
     pub names: Vec<String>,
-    /// The length of one run, which slow rows multiply [default: 0.5; for the soak, 600].
+    /// The length of one run, which slow rows multiply [default: 0.25; for the soak, 600].
     #[arg(long, value_parser = seconds)]
     pub seconds: Option<Duration>,
     /// How many runs each median is taken from.
@@ -26,7 +26,7 @@ pub struct Options {
     /// Runs the headline rows, briefly.
     #[arg(long, conflicts_with = "names")]
     pub quick: bool,
-    /// Rewrites the figures of these groups in docs/benchmarks.md, and redraws the chart.
+    /// Rewrites the figures of these rows in docs/, and redraws the chart.
     #[arg(long, conflicts_with_all = ["quick", "contender"])]
     pub write: bool,
     /// Lists the groups and rows.
@@ -42,14 +42,8 @@ impl Options {
     /// Checks the names against each known `(group, row)`.
     pub fn check(&self, known: &[(&str, String)]) -> Result<(), String> {
         for name in &self.names {
-            if known.iter().any(|(group, _)| group == name) {
-                continue;
-            }
-            if !known.iter().any(|(_, row)| row == name) {
+            if !known.iter().any(|(group, row)| group == name || row == name) {
                 return Err(format!("no group or row is called `{name}`: see --list"));
-            }
-            if self.write {
-                return Err(format!("--write takes whole groups, and `{name}` is a row"));
             }
         }
         if self.write && self.runs < 3 {

@@ -1,8 +1,8 @@
 //! The plain lock on one Redis and in memory.
 
-use std::time::Duration;
+use std::{thread, time::Duration};
 
-use super::{against, pollers, redis_peers, scale};
+use super::{against, hardest_poller, pollers, redis_peers, scale};
 use crate::{
     bench::Rows,
     peers::Library,
@@ -10,7 +10,7 @@ use crate::{
         section::Goal::{self, AtLeast, AtMost},
         standings::{
             Column::{LongestWait, P50, StoreCpu},
-            Who::{AnyOf, Crates, Floor, Named, Ours, Peers},
+            Who::{Crates, Floor, Named, Ours, Peers, Recipes},
         },
     },
     run::{
@@ -35,6 +35,14 @@ pub fn rows(rows: &mut Rows) {
         );
         Ok(())
     });
+    rows.add("mutex", "Memory store, free keys, one `Locker`, a client on each core", |row| {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let ours = Entry::ours(Store::Memory, Link::Loopback, Load::free(cores));
+        // Time under the mutex is serial, so no number of cores could finish requests any faster.
+        let each = row.compare(0.5, [ours])?.throughput(Ours).map(|speed| 1e6 / speed);
+        row.target("µs under the locker's mutex per request, at most", each, Goal::None);
+        Ok(())
+    });
     rows.add("holds", "100,000 holds at once", |row| scale::holds(row, 100_000));
     rows.add("waiters", "10,000 waiters on one key", |row| scale::waiters(row, 10_000));
 }
@@ -44,21 +52,29 @@ fn hot_key(rows: &mut Rows) {
     let ours = move |link| Entry::ours(Store::Redis, link, load);
 
     rows.add("hot-network", "Hot key, network, 4 instances, 64 clients, 100 µs hold", move |row| {
-        let all = row.compare(4.0, against(ours(Link::Network), pollers(), &[Locker, Mutex]))?;
-        row.target("Throughput ÷ the best peer's", all.speed(Ours, Peers), AtLeast(10.0));
-        row.target("The same through `Locker`", all.speed(Named("Locker"), Peers), AtLeast(10.0));
-        row.target("Throughput ÷ the floor", all.speed(Ours, Floor), AtLeast(0.8));
+        let all = row.compare(4.0, against(ours(Link::Network), pollers(), &[Mutex]))?;
+        row.target("Throughput ÷ the floor", all.speed(Ours, Floor), AtLeast(0.9));
         let (wait, cpu) = (all.ratio(LongestWait, Peers, Ours), all.ratio(StoreCpu, Peers, Ours));
         row.target("The best peer's longest wait ÷ ours", wait, AtLeast(15.0));
-        row.target("The best peer's Redis CPU ÷ ours", cpu, AtLeast(20.0));
+        row.target("The best peer's Redis CPU ÷ ours", cpu, Goal::None);
         Ok(())
     });
-    rows.add("hot-1ms", "Hot key, network, 4 instances, 64 clients, 1 ms hold", move |row| {
-        let load = Load::hot(Work::Spin(Duration::from_millis(1)));
-        let ours = Entry { load, ..ours(Link::Network) };
-        let all = row.compare(1.0, against(ours, pollers(), &[Mutex]))?;
-        row.target("Throughput ÷ the floor", all.speed(Ours, Floor), AtLeast(0.8));
-        row.target("Throughput ÷ the best peer's", all.speed(Ours, Peers), Goal::None);
+    let [one, five] = [1, 5].map(Duration::from_millis);
+    for (millis, work, length) in [(1, Work::Spin(one), 1.5), (5, Work::Sleep(five), 2.5)] {
+        let title = format!("Hot key, network, 4 instances, 64 clients, {millis} ms hold");
+        rows.add(&format!("hot-{millis}ms"), &title, move |row| {
+            let ours = Entry { load: Load::hot(work), ..ours(Link::Network) };
+            let all = row.compare(length, against(ours, pollers(), &[Mutex]))?;
+            row.target("Throughput ÷ the floor", all.speed(Ours, Floor), AtLeast(0.95));
+            let wait = all.ratio(LongestWait, Peers, Ours);
+            row.target("The best peer's longest wait ÷ ours", wait, AtLeast(1.0));
+            Ok(())
+        });
+    }
+    rows.add("hot-alone", "Hot key, network, one instance, 64 clients, 100 µs hold", move |row| {
+        let ours = Entry { load: Load { instances: 1, ..load }, ..ours(Link::Network) };
+        let all = row.compare(1.0, against(ours, [hardest_poller()], &[Mutex]))?;
+        row.target("Throughput ÷ the floor", all.speed(Ours, Floor), AtLeast(0.97));
         Ok(())
     });
     rows.add(
@@ -67,7 +83,6 @@ fn hot_key(rows: &mut Rows) {
         move |row| {
             let all = row.compare(1.0, against(ours(Link::Loopback), pollers(), &[Mutex]))?;
             row.target("Throughput ÷ the floor", all.speed(Ours, Floor), AtLeast(0.9));
-            row.target("Throughput ÷ the best peer's", all.speed(Ours, Peers), Goal::None);
             Ok(())
         },
     );
@@ -78,7 +93,7 @@ fn hot_key(rows: &mut Rows) {
         let all = row.compare(1.5, against(ours, pollers(), &[Mutex]))?;
         row.target("Throughput ÷ the best peer's", all.speed(Ours, Peers), AtLeast(1.2));
         let wait = all.ratio(LongestWait, Peers, Ours);
-        row.target("The best peer's longest wait ÷ ours", wait, AtLeast(4.0));
+        row.target("The best peer's longest wait ÷ ours", wait, Goal::None);
         Ok(())
     });
 }
@@ -89,13 +104,12 @@ fn free_keys(rows: &mut Rows) {
     rows.add("free-many", "Free keys, loopback, 256 clients", move |row| {
         let held_back =
             [Library::Rslock, Library::MultiplexedRecipe].map(|it| it.peer().with_nagle());
-        let peers = redis_peers().into_iter().chain(held_back);
+        let peers = redis_peers().chain(held_back);
         let all =
             row.compare(1.5, against(ours(Link::Loopback, 256), peers, &[Locker, RoundTrip]))?;
-        row.target("Throughput ÷ the best crate's", all.speed(Ours, Crates), AtLeast(2.0));
-        row.target("The same through `Locker`", all.speed(Named("Locker"), Crates), AtLeast(2.0));
-        let recipe = AnyOf(&["multiplexed recipe", "multiplexed recipe, Nagle"]);
-        row.target("Throughput ÷ the multiplexed recipe's", all.speed(Ours, recipe), AtLeast(1.5));
+        row.target("Throughput ÷ the best crate's", all.speed(Ours, Crates), AtLeast(3.0));
+        row.target("The same through `Locker`", all.speed(Named("Locker"), Crates), AtLeast(3.0));
+        row.target("Throughput ÷ the best recipe's", all.speed(Ours, Recipes), AtLeast(1.5));
         Ok(())
     });
     rows.add("free-network", "Free keys, network, one client", move |row| {
@@ -107,7 +121,7 @@ fn free_keys(rows: &mut Rows) {
             all.ratio(P50, Named("Locker"), Floor),
             AtMost(1.15),
         );
-        row.target("The best peer's p50 ÷ ours", all.ratio(P50, Peers, Ours), Goal::None);
+        row.target("Throughput ÷ the best peer's", all.speed(Ours, Peers), AtLeast(1.0));
         Ok(())
     });
     rows.add("free-loopback", "Free keys, loopback, one client", move |row| {

@@ -1,13 +1,14 @@
 //! End to end: axum servers in processes of their own, under wrk.
 
-use super::{against, pollers, redis_peers};
+use super::{against, hardest_poller, redis_peers};
 use crate::{
-    bench::{Row, Rows},
-    peers::Peer,
+    bench::Rows,
+    peers::{Library, Peer},
     report::{
         section::Goal,
         standings::Who::{Floor, Ours, Peers},
     },
+    row::Row,
     run::{
         Entry,
         contender::Contender,
@@ -20,7 +21,10 @@ use crate::{
 pub fn rows(rows: &mut Rows) {
     let title = "Hot key, network, 4 servers, 64 connections, 100 µs hold";
     rows.add("http-hot", title, |row| {
-        over_http(row, Link::Network, Load::hot(Work::Spin(SHORT_HOLD)), pollers())
+        // A run takes a whole second, so each library has one setting.
+        let peers =
+            [Library::Rlock.polling_every(1), Library::Rslock.polling_every(5), hardest_poller()];
+        over_http(row, Link::Network, Load::hot(Work::Spin(SHORT_HOLD)), peers)
     });
     rows.add("http-free", "Free keys, loopback, 2 servers, 256 connections", |row| {
         over_http(row, Link::Loopback, Load { instances: 2, ..Load::free(256) }, redis_peers())
@@ -35,7 +39,7 @@ fn over_http(
 ) -> Result<(), MissingFeature> {
     let load = Load { arrivals: Arrivals::Wrk, shape: Shape::Routed, ..load };
     let ours = Entry::ours(Store::Redis, link, load);
-    let all = row.compare(2.0, against(ours, peers, &[Contender::NoLock]))?;
+    let all = row.compare_in(1, 4.0, against(ours, peers, &[Contender::NoLock]))?;
     row.target("Throughput ÷ the best peer's", all.speed(Ours, Peers), Goal::AtLeast(1.0));
     row.target("Throughput ÷ that with no lock", all.speed(Ours, Floor), Goal::None);
     Ok(())

@@ -2,15 +2,17 @@
 
 use super::against;
 use crate::{
-    bench::{Row, Rows},
-    peers::Library,
+    bench::Rows,
+    peers::{Library, Peer},
     report::{
-        section::Goal::{AtLeast, AtMost},
+        section::Goal::{self, AtLeast, AtMost},
         standings::{
-            Column::P50,
+            Column::{LongestWait, P50},
+            Standings,
             Who::{Floor, Named, Ours, Peers},
         },
     },
+    row::Row,
     run::{
         Entry,
         contender::Contender,
@@ -50,23 +52,33 @@ pub fn rows(rows: &mut Rows) {
     let hot = Load::hot(Work::Sleep(SHORT_HOLD));
     let title =
         "Nine reads to one write on a hot key, network, 4 instances, 64 clients, 100 µs hold";
-    rows.add("read-write", title, move |row| contend(row, Load { kind: Kind::ReadWrite, ..hot }));
+    rows.add("read-write", title, move |row| {
+        contend(row, Load { kind: Kind::ReadWrite, ..hot }).map(drop)
+    });
     let title = "Sets of the same 3 keys, network, 4 instances, 64 clients, 100 µs hold";
     let sets = Load { keys: Keys::Among(3), ..hot }.with_sets_of(3);
-    rows.add("key-sets-same", title, move |row| contend(row, sets));
+    rows.add("key-sets-same", title, move |row| contend(row, sets).map(drop));
     let title = "Sets of a hot key and 2 free ones, network, 4 instances, 64 clients, 100 µs hold";
     let sets = Load { keys: Keys::HotAndFresh, ..hot }.with_sets_of(3);
-    rows.add("key-sets-cart", title, move |row| contend(row, sets));
+    rows.add("key-sets-cart", title, move |row| contend(row, sets).map(drop));
     let title = "Sets of 3 keys out of 16, network, 4 instances, 64 clients, 100 µs hold";
     let sets = Load { keys: Keys::Among(16), ..hot }.with_sets_of(3);
-    rows.add("key-sets-mixed", title, move |row| contend(row, sets));
+    rows.add("key-sets-mixed", title, move |row| {
+        let wait = contend(row, sets)?.ratio(LongestWait, Peers, Ours);
+        row.target("rlock's longest wait ÷ ours", wait, AtLeast(1.0));
+        Ok(())
+    });
     let title =
         "Permits and strict order on a hot key, network, 4 instances, 64 clients, 100 µs hold";
     rows.add("kinds-hot", title, move |row| {
         let ours = |kind| Entry::ours(Store::Redis, Link::Network, Load { kind, ..hot });
         let permits = ours(Kind::Permits(4)).variant("4 permits");
         let strict = ours(Kind::StrictOrder).variant("strict order");
-        row.compare(0.6, [ours(Kind::Exclusive), permits, strict]).map(drop)
+        let all = row.compare(0.6, [ours(Kind::Exclusive), permits.clone(), strict.clone()])?;
+        for Entry { name, .. } in [permits, strict] {
+            row.target(&name, all.throughput(Named(&name)), Goal::None);
+        }
+        Ok(())
     });
 }
 
@@ -82,9 +94,10 @@ fn each_kind(plain: &Entry) -> [Entry; 5] {
     kinds.map(|(name, load)| Entry { load, ..plain.clone() }.variant(name))
 }
 
-fn contend(row: &mut Row, load: Load) -> Result<(), MissingFeature> {
+fn contend(row: &mut Row, load: Load) -> Result<Standings, MissingFeature> {
     let ours = Entry::ours(Store::Redis, Link::Network, load);
-    let all = row.compare(1.5, against(ours, Library::Rlock.at_each_interval(), &[]))?;
+    let peers = Library::Rlock.at_each_interval().into_iter().flat_map(Peer::either_release);
+    let all = row.compare(2.0, against(ours, peers, &[]))?;
     row.target("Throughput ÷ rlock's best", all.speed(Ours, Peers), AtLeast(2.0));
-    Ok(())
+    Ok(all)
 }

@@ -4,6 +4,7 @@ mod core;
 mod http;
 mod kinds;
 mod overload;
+mod sale;
 mod scale;
 mod soak;
 mod stores;
@@ -22,6 +23,7 @@ pub struct Group {
 }
 
 pub const ALL: &[Group] = &[
+    Group { name: "sale", rows: sale::rows },
     Group { name: "core", rows: core::rows },
     Group { name: "kinds", rows: kinds::rows },
     Group { name: "topologies", rows: topologies::rows },
@@ -33,7 +35,7 @@ pub const ALL: &[Group] = &[
 ];
 
 /// The rows of `--quick` and of the chart.
-pub const HEADLINES: [&str; 3] = ["hot-network", "free-many", "free-network"];
+pub const HEADLINES: [&str; 4] = ["sale-5ms", "hot-network", "free-many", "free-network"];
 
 /// The group that runs only when it is named.
 pub const SOAK: &str = "soak";
@@ -44,11 +46,22 @@ fn against(ours: Entry, peers: impl IntoIterator<Item = Peer>, others: &[Contend
     [ours.clone()].into_iter().chain(rivals.map(|rival| ours.rival(rival))).collect()
 }
 
+/// Each library at each interval, and the recipe with one poller for each instance.
 fn pollers() -> impl Iterator<Item = Peer> {
-    Library::REDIS.into_iter().flat_map(Library::at_each_interval)
+    let queued = Library::MultiplexedRecipe.at_each_interval().map(Peer::behind_mutex);
+    Library::REDIS
+        .into_iter()
+        .flat_map(Library::at_each_interval)
+        .chain(queued)
+        .chain([hardest_poller()])
+}
+
+/// Its release and its next try travel together. It stands alone in the rows that have many lines.
+fn hardest_poller() -> Peer {
+    Library::MultiplexedRecipe.polling_every(1).behind_mutex().with_spawned_release()
 }
 
 /// On free keys nobody polls, so the interval plays no part.
-fn redis_peers() -> [Peer; 4] {
-    Library::REDIS.map(Library::peer)
+fn redis_peers() -> impl Iterator<Item = Peer> {
+    Library::REDIS.map(Library::peer).into_iter().flat_map(Peer::either_release)
 }

@@ -1,12 +1,20 @@
 //! What happens when more is asked of a hot key than it can give.
 
+use std::time::Duration;
+
 use crate::{
     bench::Rows,
     child::Job,
     report::{
         section::Goal::{self, AtLeast, AtMost},
-        standings::{Role, Standings},
+        standings::{Role, Standings, Who::Ours},
         units::mebibytes,
+    },
+    row::Row,
+    run::{
+        Entry,
+        load::{Arrivals, Keys, Kind, Load, Work},
+        stores::{Link, MissingFeature, Store},
     },
     scenarios::overload::{BUILD_UP, Findings, LONG_HOLDS, WATCHED_FOR},
 };
@@ -46,4 +54,23 @@ pub fn rows(rows: &mut Rows) {
         row.section.target("Leases lost", lost, AtMost(0.0));
         Ok(())
     });
+    let hot = Load::hot(Work::Sleep(Duration::from_millis(20)));
+    for (name, kind, load) in [
+        ("sets", "Sets with one hot key", Load { keys: Keys::HotAndFresh, ..hot }.with_sets_of(3)),
+        ("strict", "Strict order", Load { kind: Kind::StrictOrder, ..hot }),
+    ] {
+        let title = format!("{kind} at 5 times capacity, 20 ms round trip, 20 ms hold, 1 s wait");
+        rows.add(&format!("overloaded-{name}"), &title, move |row| five_times(row, load));
+    }
+}
+
+fn five_times(row: &mut Row, load: Load) -> Result<(), MissingFeature> {
+    let far = |load| Entry::ours(Store::Redis, Link::Far, load);
+    let busy = row.compare_in(1, 8.0, [far(Load { clients: 16, ..load })])?;
+    let Some(capacity) = busy.throughput(Ours) else { return Ok(()) };
+    let arrivals = Arrivals::PerSecond(5.0 * capacity.max(1.0));
+    let crowd = far(Load { arrivals, wait: Some(Duration::from_secs(1)), ..load });
+    let share = row.compare_in(1, 8.0, [crowd])?.throughput(Ours).map(|speed| speed / capacity);
+    row.target("Throughput when overloaded ÷ capacity", share, AtLeast(0.8));
+    Ok(())
 }

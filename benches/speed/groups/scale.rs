@@ -1,7 +1,6 @@
 //! The rows about many holds and many waiters, which run at two sizes.
 
 use crate::{
-    bench::Row,
     child::Job,
     report::{
         section::{
@@ -11,6 +10,7 @@ use crate::{
         standings::Who::Named,
         units::{count, number},
     },
+    row::Row,
     run::{
         Entry,
         load::{Load, Work},

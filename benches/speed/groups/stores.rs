@@ -23,20 +23,21 @@ const STORES: [(&str, &str, Store, Library); 4] = [
 ];
 
 pub fn rows(rows: &mut Rows) {
-    let loads = [
-        ("hot", "hot key with a 100 µs hold", Load::hot(Work::Spin(SHORT_HOLD)), AtLeast(5.0)),
-        ("free", "free keys", Load { instances: 4, ..Load::free(64) }, Goal::None),
-    ];
     for (name, title, store, library) in STORES {
-        for (keys, described, load, goal) in loads {
+        let is_sql = matches!(store, Store::Postgres | Store::MySql);
+        let on_free_keys = if is_sql { AtLeast(1.0) } else { Goal::None };
+        for (keys, described, load, goal) in [
+            ("hot", "hot key with a 100 µs hold", Load::hot(Work::Spin(SHORT_HOLD)), AtLeast(5.0)),
+            ("free", "free keys", Load { instances: 4, ..Load::free(64) }, on_free_keys),
+        ] {
             let title = format!("{title}, {described}, network, 4 instances, 64 clients");
             rows.add(&format!("{name}-{keys}"), &title, move |row| {
                 let ours = Entry::ours(store, Link::Network, load);
-                let entries = against(ours, [library.peer()], &[]);
+                let entries = against(ours, library.peer().either_release(), &[]);
                 if store == Store::ZooKeeper {
                     entries.iter().try_for_each(|entry| row.rehearse(entry))?;
                 }
-                let all = row.compare(1.6, entries)?;
+                let all = row.compare(1.3, entries)?;
                 let version = row.stores.site(store, Link::Loopback)?.version();
                 row.section.note(format!("The server's version is {version}."));
                 row.target("Throughput ÷ the store's own lock's", all.speed(Ours, Peers), goal);

@@ -2,12 +2,13 @@
 
 use super::against;
 use crate::{
-    bench::{Row, Rows},
+    bench::Rows,
     peers::{Library, Peer},
     report::{
         section::Goal::{self, AtLeast},
         standings::Who::{Named, Ours, Peers},
     },
+    row::Row,
     run::{
         Entry,
         contender::Contender,
@@ -19,8 +20,8 @@ use crate::{
 const TOPOLOGIES: [(&str, &str, Store); 4] = [
     ("replicated", "A primary and a replica", Store::Replicated),
     ("sentinel", "Sentinel with two replicas", Store::Sentinel),
-    ("cluster", "Cluster of three shards with a replica each", Store::Cluster),
     ("tls", "One Redis over TLS", Store::Tls),
+    ("cluster", "Cluster of three shards with a replica each", Store::Cluster { replicas: 1 }),
 ];
 
 pub fn rows(rows: &mut Rows) {
@@ -41,15 +42,39 @@ pub fn rows(rows: &mut Rows) {
         });
     }
 
+    for (name, shards, replicas) in [
+        ("cluster-replicas-free", "with a replica each", 1),
+        ("cluster-free", "with no replicas", 0),
+    ] {
+        let title = format!("Cluster of three shards {shards}, free keys, loopback, 256 clients");
+        rows.add(name, &title, move |row| {
+            let ours = Entry::ours(Store::Cluster { replicas }, Link::Loopback, free);
+            let recipe = Library::ClusterRecipe.peer();
+            let peers = [recipe, recipe.with_nagle()].into_iter().flat_map(Peer::either_release);
+            let all = row.compare(1.0, against(ours, peers, &[]))?;
+            row.target("Throughput ÷ the recipe's there", all.speed(Ours, Peers), AtLeast(1.2));
+            Ok(())
+        });
+    }
+    rows.add("evicting", "A Redis that may evict, free keys, loopback, 256 clients", move |row| {
+        let on = |store| Entry::ours(store, Link::Loopback, free);
+        let plain = on(Store::Redis).variant("no eviction");
+        let all = row.compare(1.0, [on(Store::Evicting), plain.clone()])?;
+        let share = all.speed(Ours, Named(&plain.name));
+        row.target("Throughput ÷ that on one that cannot", share, AtLeast(0.7));
+        Ok(())
+    });
+
     let title = "Redlock on 5 nodes, hot key, network, 4 instances, 64 clients, 100 µs hold";
     rows.add("redlock-hot", title, move |row| {
         let ours = Entry::ours(Store::Redlock, Link::Network, hot);
-        redlock(row, ours, &Library::Rslock.at_each_interval(), 5.0)
+        let peers = Library::Rslock.at_each_interval().map(Peer::either_release);
+        redlock(row, ours, peers.as_flattened(), 5.0)
     });
     rows.add("redlock-free", "Redlock on 5 nodes, free keys, loopback, 256 clients", move |row| {
         let (ours, rslock) =
             (Entry::ours(Store::Redlock, Link::Loopback, free), Library::Rslock.peer());
-        redlock(row, ours, &[rslock.with_nagle(), rslock], 1.0)
+        redlock(row, ours, &[rslock.with_spawned_release(), rslock.with_nagle(), rslock], 1.0)
     });
 }
 

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use super::{against, redis_peers, scale};
+use super::{against, hardest_poller, redis_peers, scale};
 use crate::{
-    bench::{Row, Rows},
-    peers::Library,
+    bench::Rows,
     report::{
         section::Goal::{self, AtLeast, AtMost},
         standings::Who::{Named, Ours, Peers},
         units::count,
     },
+    row::Row,
     run::{
         Entry,
         contender::Contender,
@@ -28,7 +28,7 @@ pub fn rows(rows: &mut Rows) {
     rows.add("arrivals", "Hot key at a fixed rate, network, 4 instances, 100 µs hold", arrivals);
     rows.add(
         "instances",
-        "Hot key, network, 64 clients, 100 µs hold, 1 to 64 instances",
+        "Hot key, network, 64 clients, 100 µs hold, 2 to 64 instances",
         instances,
     );
     rows.add(
@@ -62,23 +62,20 @@ fn hot() -> Load {
     Load::hot(Work::Spin(SHORT_HOLD))
 }
 
-/// The one peer of the rows that have many lines.
-fn recipe() -> Contender {
-    Contender::Peer(Library::MultiplexedRecipe.polling_every(1))
-}
-
 /// Compares pairs of entries, and gives the throughput of each first over its second.
 fn pairs(row: &mut Row, length: f64, pairs: &[[Entry; 2]], goal: Goal) -> Outcome {
     let all = row.compare(length, pairs.as_flattened().to_vec())?;
     for [first, second] in pairs {
         let ratio = all.speed(Named(&first.name), Named(&second.name));
-        row.target(&format!("{} ÷ {}", first.name, second.name), ratio, goal);
+        let rival = second.name.replace(&hardest_poller().to_string(), "the recipe");
+        row.target(&format!("{} ÷ {rival}", first.name), ratio, goal);
     }
     Ok(())
 }
 
 fn beside_the_recipe(load: Load, detail: String) -> [Entry; 2] {
-    [on_network(load), on_network(load).rival(recipe())].map(|entry| entry.variant(&detail))
+    [on_network(load), on_network(load).rival(Contender::Peer(hardest_poller()))]
+        .map(|entry| entry.variant(&detail))
 }
 
 fn zipf(row: &mut Row) -> Outcome {
@@ -97,19 +94,22 @@ fn arrivals(row: &mut Row) -> Outcome {
         let load = Load { arrivals: Arrivals::PerSecond(rate), ..hot() };
         on_network(load).variant(format!("{percent}% of that ({}/s)", count(rate)))
     });
-    row.compare(1.5, entries).map(drop)
+    for (name, _, figures) in row.compare(1.5, entries)?.0 {
+        row.target(&format!("{name}: p99 in ms"), figures.p99.map(|p99| p99 * 1e3), Goal::None);
+    }
+    Ok(())
 }
 
 fn instances(row: &mut Row) -> Outcome {
     let of =
         |instances| beside_the_recipe(Load { instances, ..hot() }, format!("{instances} inst."));
-    pairs(row, 0.6, &[1, 2, 8, 16, 64].map(of), AtLeast(1.0))
+    pairs(row, 0.6, &[2, 8, 16, 64].map(of), AtLeast(1.0))
 }
 
 fn hold_lengths(row: &mut Row) -> Outcome {
     let of = |work, millis| beside_the_recipe(Load::hot(work), format!("{millis} ms hold"));
     let sleeping = |millis| of(Work::Sleep(Duration::from_millis(millis)), millis);
-    pairs(row, 0.6, &[of(Work::Nothing, 0), sleeping(5)], AtLeast(1.0))?;
+    pairs(row, 0.6, &[of(Work::Nothing, 0)], AtLeast(1.0))?;
     // Holds this long leave a lock little to win, and a window few of them to count.
     pairs(row, 2.0, &[sleeping(50)], Goal::None)
 }

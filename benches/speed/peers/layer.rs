@@ -1,6 +1,7 @@
 //! The thinnest layer that locks: no parsing, no watchdog, no clean-up for dropped requests.
 
 use std::{
+    collections::HashMap,
     convert::Infallible,
     sync::Arc,
     task::{Context, Poll},
@@ -8,8 +9,12 @@ use std::{
 
 use async_trait::async_trait;
 use axum::{body::Body, response::IntoResponse};
-use futures_util::future::BoxFuture;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
 use http::{Method, Request, Response, StatusCode};
+use tokio::sync::Mutex;
 use tower::{BoxError, Layer, Service};
 use tower_lock::Locker;
 
@@ -28,15 +33,24 @@ pub trait Locks: Send + Sync + 'static {
 pub struct PeerLayer {
     locks: Arc<dyn Locks>,
     spawns_release: bool,
+    local: Option<Arc<LocalMutexes>>,
 }
+
+/// A mutex for each key, in one instance. Only for keys that recur, since none is ever removed.
+type LocalMutexes = parking_lot::Mutex<HashMap<String, Arc<Mutex<()>>>>;
 
 impl PeerLayer {
     pub fn new(locks: impl Locks) -> Self {
-        Self { locks: Arc::new(locks), spawns_release: false }
+        Self { locks: Arc::new(locks), spawns_release: false, local: None }
     }
 
     pub fn spawning_release(self, spawns_release: bool) -> Self {
         Self { spawns_release, ..self }
+    }
+
+    /// Lets only one request for each key at a time ask the store.
+    pub fn behind_mutex(self, has_mutex: bool) -> Self {
+        Self { local: has_mutex.then(Arc::default), ..self }
     }
 }
 
@@ -72,12 +86,17 @@ where
         let Self { mut inner, layer } = self.clone();
         Box::pin(async move {
             let (id, shared) = (id_list(request.uri().path()), request.method() == Method::GET);
-            let Ok(release) = layer.locks.lock(id, shared).await else {
+            let mutex = layer.local.map(|all| all.lock().entry(id.to_owned()).or_default().clone());
+            let _local = OptionFuture::from(mutex.map(Mutex::lock_owned)).await;
+            let Ok(mut release) = layer.locks.lock(id, shared).await else {
                 return Ok(StatusCode::SERVICE_UNAVAILABLE.into_response());
             };
             let response = inner.call(request).await;
             if layer.spawns_release {
-                tokio::spawn(release);
+                // Started here. If the next try overtook it, that would sleep for a whole interval.
+                if (&mut release).now_or_never().is_none() {
+                    tokio::spawn(release);
+                }
             } else if release.await.is_err() {
                 return Ok(StatusCode::INTERNAL_SERVER_ERROR.into_response());
             }

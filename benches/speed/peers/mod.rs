@@ -6,9 +6,9 @@ pub mod floors;
 mod layer;
 mod redis;
 #[cfg(any(feature = "etcd", all(feature = "mysql", feature = "postgres")))]
-mod spares;
+pub mod spares;
 #[cfg(all(feature = "mysql", feature = "postgres"))]
-mod sql;
+pub mod sql;
 #[cfg(feature = "zookeeper")]
 mod zookeeper;
 
@@ -29,6 +29,7 @@ pub enum Library {
     Rslock,
     MultiplexedRecipe,
     PooledRecipe,
+    ClusterRecipe,
     AdvisoryLock,
     GetLock,
     EtcdLock,
@@ -43,6 +44,8 @@ pub struct Peer {
     /// Whether small writes are held back, as they are by default in the redis crate.
     nagle: bool,
     spawns_release: bool,
+    /// Whether each instance queues its requests for a key on a mutex, so that only one asks.
+    has_mutex: bool,
 }
 
 impl Library {
@@ -50,7 +53,13 @@ impl Library {
         [Self::Rlock, Self::Rslock, Self::MultiplexedRecipe, Self::PooledRecipe];
 
     pub fn peer(self) -> Peer {
-        Peer { library: self, interval: None, nagle: false, spawns_release: false }
+        Peer {
+            library: self,
+            interval: None,
+            nagle: false,
+            spawns_release: false,
+            has_mutex: false,
+        }
     }
 
     pub fn polling_every(self, millis: u64) -> Peer {
@@ -71,6 +80,14 @@ impl Peer {
         Self { spawns_release: true, ..self }
     }
 
+    pub fn either_release(self) -> [Self; 2] {
+        [self, self.with_spawned_release()]
+    }
+
+    pub fn behind_mutex(self) -> Self {
+        Self { has_mutex: true, ..self }
+    }
+
     pub fn role(self) -> Role {
         match self.library {
             Library::Rlock | Library::Rslock => Role::Crate,
@@ -85,8 +102,12 @@ impl Peer {
             Library::Rslock => redis::rslock(self, &urls.nodes)?,
             Library::MultiplexedRecipe => redis::multiplexed_recipe(self, url).await?,
             Library::PooledRecipe => redis::pooled_recipe(self, url).await?,
+            #[cfg(feature = "redis-cluster")]
+            Library::ClusterRecipe => redis::cluster_recipe(self, &urls.nodes).await?,
             #[cfg(all(feature = "mysql", feature = "postgres"))]
-            Library::AdvisoryLock => sql::advisory_lock(url, self.sessions(load)).await?,
+            Library::AdvisoryLock => {
+                sql::advisory_lock(urls.books.as_ref().unwrap_or(url), self.sessions(load)).await?
+            }
             #[cfg(all(feature = "mysql", feature = "postgres"))]
             Library::GetLock => sql::get_lock(url, self.sessions(load)).await?,
             #[cfg(feature = "etcd")]
@@ -96,13 +117,14 @@ impl Peer {
             #[allow(unreachable_patterns, reason = "reached only with some features off")]
             _ => return Err(format!("{self} needs its store's feature").into()),
         };
-        Ok(layer.spawning_release(self.spawns_release))
+        Ok(layer.spawning_release(self.spawns_release).behind_mutex(self.has_mutex))
     }
 
     /// Enough that no client waits for a connection or a lease.
     #[cfg(any(feature = "etcd", all(feature = "mysql", feature = "postgres")))]
     fn sessions(self, load: &Load) -> usize {
-        load.clients.div_ceil(load.instances) * if self.spawns_release { 2 } else { 1 }
+        let asking = if self.has_mutex { 1 } else { load.clients.div_ceil(load.instances) };
+        asking * if self.spawns_release { 2 } else { 1 }
     }
 }
 
@@ -113,6 +135,7 @@ impl fmt::Display for Peer {
             Library::Rslock => "rslock",
             Library::MultiplexedRecipe => "multiplexed recipe",
             Library::PooledRecipe => "bb8 recipe",
+            Library::ClusterRecipe => "recipe on Cluster",
             Library::AdvisoryLock => "pg_advisory_lock",
             Library::GetLock => "GET_LOCK",
             Library::EtcdLock => "etcd's lock call",
@@ -121,6 +144,11 @@ impl fmt::Display for Peer {
         if let Some(interval) = self.interval {
             write!(f, ", {} ms", interval.as_millis())?;
         }
-        f.write_str(if self.nagle { ", Nagle" } else { "" })
+        let options = [
+            (self.nagle, ", Nagle"),
+            (self.has_mutex, ", local mutex"),
+            (self.spawns_release, ", release spawned"),
+        ];
+        options.into_iter().filter(|option| option.0).try_for_each(|option| f.write_str(option.1))
     }
 }

@@ -31,8 +31,11 @@ pub fn client(peer: Peer, url: &str) -> RedisResult<Client> {
 }
 
 fn address(peer: Peer, url: &str) -> RedisResult<ConnectionInfo> {
-    let tcp = TcpSettings::default().set_nodelay(!peer.nagle);
-    Ok(url.into_connection_info()?.set_tcp_settings(tcp))
+    Ok(url.into_connection_info()?.set_tcp_settings(tcp(peer)))
+}
+
+fn tcp(peer: Peer) -> TcpSettings {
+    TcpSettings::default().set_nodelay(!peer.nagle)
 }
 
 fn name(id: &str) -> String {
@@ -102,6 +105,13 @@ pub async fn pooled_recipe(peer: Peer, url: &str) -> Result<PeerLayer, BoxError>
     Ok(PeerLayer::new(Recipe { link: Link::Pooled(pool), peer }))
 }
 
+#[cfg(feature = "redis-cluster")]
+pub async fn cluster_recipe(peer: Peer, urls: &[String]) -> Result<PeerLayer, BoxError> {
+    let client = redis::cluster::ClusterClient::builder(urls.to_vec()).tcp_settings(tcp(peer));
+    let connection = client.build()?.get_async_connection().await?;
+    Ok(PeerLayer::new(Recipe { link: Link::Cluster(connection), peer }))
+}
+
 /// `SET NX PX`, then a script that deletes the key if it is still ours.
 struct Recipe {
     link: Link,
@@ -112,6 +122,8 @@ struct Recipe {
 enum Link {
     Multiplexed(MultiplexedConnection),
     Pooled(Pool<RedisConnectionManager>),
+    #[cfg(feature = "redis-cluster")]
+    Cluster(redis::cluster_async::ClusterConnection),
 }
 
 #[async_trait]
@@ -128,6 +140,8 @@ impl Locks for Recipe {
             release.arg(token);
             Ok(match &mut link {
                 Link::Multiplexed(connection) => release.invoke_async(connection).await,
+                #[cfg(feature = "redis-cluster")]
+                Link::Cluster(connection) => release.invoke_async(connection).await,
                 Link::Pooled(pool) => release.invoke_async(&mut *pool.get().await?).await,
             }?)
         }))
@@ -138,6 +152,8 @@ impl Link {
     async fn took(&mut self, set: &Cmd) -> Result<bool, BoxError> {
         Ok(match self {
             Self::Multiplexed(connection) => set.query_async(connection).await,
+            #[cfg(feature = "redis-cluster")]
+            Self::Cluster(connection) => set.query_async(connection).await,
             Self::Pooled(pool) => set.query_async(&mut *pool.get().await?).await,
         }?)
     }

@@ -20,7 +20,7 @@ pub async fn get_lock(url: &str, sessions: usize) -> Result<PeerLayer, BoxError>
     Ok(PeerLayer::new(open::<MySqlConnection>(url, sessions).await?))
 }
 
-async fn open<C: Connection>(url: &str, sessions: usize) -> sqlx::Result<Arc<Spares<C>>> {
+pub async fn open<C: Connection>(url: &str, sessions: usize) -> sqlx::Result<Arc<Spares<C>>> {
     Ok(Spares::new(try_join_all((0..sessions).map(|_| C::connect(url))).await?))
 }
 

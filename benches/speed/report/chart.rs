@@ -1,33 +1,31 @@
 //! Draws the headline rows from the page's own tables, so that the two cannot disagree.
 
-use super::{standings::THROUGHPUT_HEADER, units::count};
-use crate::groups::HEADLINES;
+use super::units::count;
 
 const WIDTH: usize = 760;
-const LABEL_WIDTH: usize = 170;
-const LONGEST_BAR: f64 = 480.0;
+const LABEL_WIDTH: usize = 110;
+const LONGEST_BAR: f64 = 540.0;
 const LINE: usize = 24;
 
 const OURS: &str = "#0b6bcb";
 const OTHERS: &str = "#a3adb8";
 
-struct Panel<'a> {
-    title: &'a str,
-    bars: Vec<(&'a str, f64)>,
-}
-
-/// `None` until the page has all the headline rows.
-pub fn draw(page: &str) -> Option<String> {
+/// Takes the cells of each row's line.
+pub fn draw(rows: &[Vec<&str>]) -> String {
     let mut shapes = String::new();
     let mut y = 0;
-    for row in HEADLINES {
-        let Panel { title, bars } = read_panel(page, row)?;
+    for cells in rows {
+        let title = cells[0].split_once(": ").map_or(cells[0], |(_, title)| title);
+        let bars = [("tower-lock", cells[1]), ("best peer", cells[2]), ("floor", cells[3])];
+        let bars: Vec<_> =
+            bars.into_iter().filter_map(|(name, cell)| Some((name, speed(cell)?))).collect();
+        let fastest = bars.iter().map(|bar| bar.1).fold(1.0, f64::max);
         y += LINE + 8;
         shapes += &format!("<text x='16' y='{y}' font-weight='600'>{title}</text>\n");
         for &(name, value) in &bars {
             y += LINE;
-            let length = LONGEST_BAR * value / bars[0].1;
-            let fill = if name.starts_with("Lock") { OURS } else { OTHERS };
+            let length = LONGEST_BAR * value / fastest;
+            let fill = if name == "tower-lock" { OURS } else { OTHERS };
             let (top, label_x) = (y - 13, LABEL_WIDTH - 8);
             let (value, value_x) = (count(value), LABEL_WIDTH as f64 + length + 8.0);
             shapes += &format!(
@@ -39,33 +37,16 @@ pub fn draw(page: &str) -> Option<String> {
         y += 8;
     }
     let height = y + 12;
-    Some(format!(
+    format!(
         "<svg xmlns='http://www.w3.org/2000/svg' width='{WIDTH}' height='{height}' \
          viewBox='0 0 {WIDTH} {height}' role='img' font-family='system-ui, sans-serif' \
          font-size='14' fill='#1f2328'>\n\
          <title>Requests per second, with each peer at its best setting</title>\n\
          <rect width='100%' height='100%' rx='6' fill='#fff'/>\n{shapes}</svg>\n"
-    ))
+    )
 }
 
-/// Each contender once, at its best setting, fastest first.
-fn read_panel<'a>(page: &'a str, row: &str) -> Option<Panel<'a>> {
-    let section = page.split_once(&format!("#### `{row}`: "))?.1.split("\n#").next()?;
-    let lines = section.lines().skip_while(|line| !line.contains(THROUGHPUT_HEADER)).skip(2);
-    let mut figures = Vec::new();
-    for line in lines.take_while(|line| line.starts_with('|')) {
-        let mut cells = line.split('|').skip(1).map(str::trim);
-        let (name, throughput) = (cells.next()?, cells.next()?.replace(',', ""));
-        if !name.ends_with("release spawned") {
-            figures.push((name.split(',').next()?, throughput.parse::<f64>().ok()?));
-        }
-    }
-    figures.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let mut bars: Vec<(&str, f64)> = Vec::new();
-    for (name, throughput) in figures {
-        if bars.iter().all(|bar| bar.0 != name) {
-            bars.push((name, throughput));
-        }
-    }
-    (!bars.is_empty()).then_some(Panel { title: section.lines().next()?, bars })
+/// The number that a cell starts with.
+fn speed(cell: &str) -> Option<f64> {
+    cell.split(' ').next()?.replace(',', "").parse().ok()
 }

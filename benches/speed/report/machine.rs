@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::units::time;
-use crate::run::{network::Network, tally::median, usage::proc_field};
+use crate::run::{network::Network, stores::Link, tally::median, usage::proc_field};
 
 pub fn describe() -> String {
     let cores = thread::available_parallelism().map_or(1, usize::from);
@@ -45,7 +45,8 @@ fn locked_version(package: &str) -> String {
 /// The median time that one byte takes to an echo server and back.
 fn round_trip() -> io::Result<Option<f64>> {
     let echo = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let network = Network::start(&[echo.local_addr()?.port()])?;
+    let delay = Link::Network.delay().unwrap_or_default();
+    let network = Network::start(&[echo.local_addr()?.port()], delay)?;
     thread::spawn(move || {
         echo.accept().and_then(|(socket, _)| io::copy(&mut &socket, &mut &socket))
     });

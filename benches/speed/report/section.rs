@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use super::units::number;
+use super::{
+    standings::{Column::Throughput, Standings, Who},
+    units::{count, number},
+};
 
 #[derive(Clone, Copy)]
 pub enum Goal {
@@ -47,11 +50,15 @@ impl fmt::Display for Table {
 #[derive(Default)]
 pub struct Section {
     blocks: Vec<String>,
+    /// Those who ran in full in the row's first comparison, which is what is published.
+    pub standings: Option<Standings>,
+    /// Why the row has no result.
+    pub failure: Option<&'static str>,
     /// What was measured, its value, its goal and the verdict.
     targets: Vec<[String; 4]>,
 }
 
-const MISSED: &str = "**missed**";
+pub const MISSED: &str = "**missed**";
 
 impl Section {
     pub fn note(&mut self, text: String) {
@@ -70,6 +77,26 @@ impl Section {
             Goal::None => (String::new(), ""),
         };
         self.targets.push([what.to_owned(), number(value), goal, verdict.to_owned()]);
+    }
+
+    /// The row's cells on the published page: ours, the best peer, the floor, the ratio of the
+    /// first two, and the targets.
+    pub fn summary(&self) -> [String; 5] {
+        let all = self.standings.clone().unwrap_or_default();
+        let dash = || "–".to_owned();
+        let speed = |who| all.throughput(who).map_or_else(dash, count);
+        let peer = all.winner(Throughput, Who::Peers);
+        let targets = self.targets.iter().map(|[what, value, goal, verdict]| match goal.as_str() {
+            "" => format!("{what}: {value}"),
+            _ => format!("{what}: {value} ({goal}, {verdict})"),
+        });
+        [
+            speed(Who::Ours),
+            peer.map_or_else(dash, |(name, speed)| format!("{} ({name})", count(speed))),
+            speed(Who::Floor),
+            all.speed(Who::Ours, Who::Peers).map_or_else(dash, number),
+            targets.chain(self.failure.map(str::to_owned)).collect::<Vec<_>>().join("<br>"),
+        ]
     }
 
     pub fn misses(&self) -> impl Iterator<Item = String> {

@@ -6,8 +6,6 @@ use super::{
 };
 use crate::run::tally::Figures;
 
-pub const THROUGHPUT_HEADER: &str = "Requests/s";
-
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     Ours,
@@ -15,9 +13,17 @@ pub enum Role {
     Crate,
     /// A peer that a user would write.
     Recipe,
+    /// A way to the same end with no lock.
+    Lockless,
     Floor,
     /// Shown, but never counted as a peer.
     Context,
+}
+
+impl Role {
+    pub fn is_peer(self) -> bool {
+        matches!(self, Self::Crate | Self::Recipe)
+    }
 }
 
 /// Which contenders a ratio is about. Of several, the best in that column counts.
@@ -26,9 +32,10 @@ pub enum Who<'a> {
     Ours,
     Peers,
     Crates,
+    Recipes,
+    Lockless,
     Floor,
     Named(&'a str),
-    AnyOf(&'a [&'a str]),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -39,25 +46,36 @@ pub enum Column {
     StoreCpu,
 }
 
+#[derive(Clone, Default)]
 pub struct Standings(pub Vec<(String, Role, Figures)>);
 
 impl Standings {
-    fn best(&self, column: Column, who: Who) -> Option<f64> {
+    /// The name and the value of whoever is best in a column.
+    pub fn winner(&self, column: Column, who: Who) -> Option<(&str, f64)> {
         let chosen = self.0.iter().filter(|(name, role, _)| match who {
             Who::Ours => *role == Role::Ours,
-            Who::Peers => matches!(role, Role::Crate | Role::Recipe),
+            Who::Peers => role.is_peer(),
             Who::Crates => *role == Role::Crate,
+            Who::Recipes => *role == Role::Recipe,
+            Who::Lockless => *role == Role::Lockless,
             Who::Floor => *role == Role::Floor,
             Who::Named(wanted) => name == wanted,
-            Who::AnyOf(wanted) => wanted.contains(&name.as_str()),
         });
-        let values = chosen.filter_map(|(.., figures)| match column {
-            Column::Throughput => Some(figures.throughput),
-            Column::P50 => figures.p50,
-            Column::LongestWait => figures.longest_wait,
-            Column::StoreCpu => figures.store_cpu,
+        let values = chosen.filter_map(|(name, _, figures)| {
+            let value = match column {
+                Column::Throughput => Some(figures.throughput),
+                Column::P50 => figures.p50,
+                Column::LongestWait => figures.longest_wait,
+                Column::StoreCpu => figures.store_cpu,
+            };
+            Some((name.as_str(), value?))
         });
-        values.reduce(if column == Column::Throughput { f64::max } else { f64::min })
+        let sign = if column == Column::Throughput { -1.0 } else { 1.0 };
+        values.min_by(|a, b| (sign * a.1).total_cmp(&(sign * b.1)))
+    }
+
+    fn best(&self, column: Column, who: Who) -> Option<f64> {
+        self.winner(column, who).map(|(_, value)| value)
     }
 
     pub fn throughput(&self, who: Who) -> Option<f64> {
@@ -81,7 +99,7 @@ impl Standings {
 
     pub fn table(&self) -> Table {
         let header =
-            ["Contender", THROUGHPUT_HEADER, "p50", "p99", "Longest wait", "Store CPU", "Refusals"];
+            ["Contender", "Requests/s", "p50", "p99", "Longest wait", "Store CPU", "Refusals"];
         let mut table = Table::new(&header);
         for (name, _, figures) in &self.0 {
             table.push([

@@ -2,16 +2,17 @@
 
 use std::{convert::Infallible, fmt};
 
-use axum::{Router, body::Body, routing::any_service};
+use axum::{Router, body::Body, response::IntoResponse, routing::any_service};
 use http::{Request, Response, StatusCode};
 use serde::{Deserialize, Serialize};
-use tower::{Layer, Service, ServiceExt, util::BoxCloneSyncService};
-use tower_lock::{LockLayer, Locker};
+use smallvec::smallvec;
+use tower::{Layer, Service, ServiceExt, service_fn, util::BoxCloneSyncService};
+use tower_lock::{Batch, LockLayer, Locker, Refusal};
 
 use super::{
     handler::Handler,
-    load::{Kind, Load},
-    request::{ROUTE, Shape},
+    load::{Kind, Load, Order},
+    request::{ROUTE, Shape, id_list},
     stores::Urls,
 };
 use crate::{
@@ -31,7 +32,21 @@ pub enum Contender {
     Metered,
     /// `Locker::lock`, in the layer that wraps the peers.
     Locker,
+    /// `Locker::batched`.
+    Batched,
     Peer(Peer),
+    /// For a sale: `SELECT … FOR UPDATE`, over so many connections from each instance.
+    RowLock {
+        connections: usize,
+    },
+    /// For a sale with no pause: the conditional `UPDATE` and the insert, with no lock.
+    OneStatement {
+        connections: usize,
+    },
+    /// The example shop, which brings its own handler.
+    Shop {
+        batch: bool,
+    },
     Mutex,
     RoundTrip,
     NoLock,
@@ -40,11 +55,18 @@ pub enum Contender {
 impl Contender {
     pub fn role(self) -> Role {
         match self {
-            Self::Layer => Role::Ours,
-            Self::Metered | Self::Locker => Role::Context,
+            Self::Layer | Self::Batched | Self::Shop { batch: true } => Role::Ours,
+            Self::Metered | Self::Locker | Self::Shop { batch: false } => Role::Context,
+            Self::RowLock { .. } => Role::Recipe,
+            Self::OneStatement { .. } => Role::Lockless,
             Self::Peer(peer) => peer.role(),
             Self::Mutex | Self::RoundTrip | Self::NoLock => Role::Floor,
         }
+    }
+
+    /// Whether it lets only one request at a time into the handler.
+    pub fn excludes(self) -> bool {
+        !matches!(self, Self::NoLock | Self::RowLock { .. } | Self::OneStatement { .. })
     }
 
     /// Connects one instance.
@@ -63,7 +85,9 @@ impl Contender {
             Self::RoundTrip => {
                 Lock::Peer(floors::round_trip(urls).await.expect("Redis answers"), None)
             }
-            Self::NoLock => Lock::None,
+            Self::Batched => Lock::Batched(locker().await),
+            Self::NoLock | Self::RowLock { .. } | Self::OneStatement { .. } => Lock::None,
+            Self::Shop { .. } => unreachable!("the shop runs as a program"),
         }
     }
 }
@@ -75,6 +99,15 @@ impl fmt::Display for Contender {
             Self::Metered => "LockLayer, recorder on",
             Self::Locker => "Locker",
             Self::Peer(peer) => return peer.fmt(f),
+            Self::Batched => "Batched",
+            Self::RowLock { connections } => {
+                return write!(f, "SELECT FOR UPDATE, pools of {connections}");
+            }
+            Self::OneStatement { connections } => {
+                return write!(f, "conditional UPDATE, pools of {connections}");
+            }
+            Self::Shop { batch: true } => "shop --batch",
+            Self::Shop { batch: false } => "shop",
             Self::Mutex => "floor: tokio Mutex",
             Self::RoundTrip => "floor: one round trip",
             Self::NoLock => "no lock",
@@ -85,6 +118,7 @@ impl fmt::Display for Contender {
 /// One instance of a contender.
 pub enum Lock {
     Ours(LockLayer, Locker),
+    Batched(Locker),
     Peer(PeerLayer, Option<Locker>),
     None,
 }
@@ -92,6 +126,7 @@ pub enum Lock {
 impl Lock {
     pub fn ours(locker: Locker, load: &Load) -> Self {
         let layer = LockLayer::new(&locker, RESOURCE, load.shape.extractor());
+        let layer = load.wait.into_iter().fold(layer, LockLayer::wait);
         let layer = match load.kind {
             Kind::Exclusive | Kind::Reentrant | Kind::Set(_) => layer,
             Kind::Shared => layer.shared(),
@@ -104,7 +139,9 @@ impl Lock {
 
     pub fn locker(&self) -> Option<&Locker> {
         match self {
-            Self::Ours(_, locker) | Self::Peer(_, Some(locker)) => Some(locker),
+            Self::Ours(_, locker) | Self::Batched(locker) | Self::Peer(_, Some(locker)) => {
+                Some(locker)
+            }
             _ => None,
         }
     }
@@ -117,18 +154,37 @@ impl Lock {
             }
             Self::Ours(layer, _) => erase(layer.layer(handler)),
             Self::Peer(layer, _) => erase(layer.layer(handler)),
+            Self::Batched(locker) => erase(batching(locker, handler)),
             Self::None => erase(handler),
         }
     }
 
     pub fn router(&self, handler: Handler) -> Router {
-        let router = Router::new().route(ROUTE, any_service(handler));
-        match self {
-            Self::Ours(layer, _) => router.route_layer(layer.clone()),
-            Self::Peer(layer, _) => router.route_layer(layer.clone()),
-            Self::None => router,
-        }
+        let route = match self {
+            Self::Ours(layer, _) => any_service(layer.layer(handler)),
+            Self::Batched(locker) => any_service(batching(locker, handler)),
+            Self::Peer(layer, _) => any_service(layer.layer(handler)),
+            Self::None => any_service(handler),
+        };
+        Router::new().route(ROUTE, route)
     }
+}
+
+/// A route that submits its request, as thin as the peers' layer.
+fn batching(
+    locker: &Locker,
+    handler: Handler,
+) -> BoxCloneSyncService<Request<Body>, Response<Body>, Infallible> {
+    let batched = locker.batched(RESOURCE, async move |hold, id: u64, items: Batch<()>| {
+        let order = Order { ids: smallvec![id], shared: false };
+        let status = handler.serve_batch(&hold, &order, items.len()).await;
+        Ok::<_, Infallible>(items.map(|()| status))
+    });
+    BoxCloneSyncService::new(service_fn(move |request: Request<Body>| {
+        let id = id_list(request.uri().path()).parse().expect("a batch has one key");
+        let batched = batched.clone();
+        async move { Ok(batched.submit(id, ()).await.map_err(Refusal::from).into_response()) }
+    }))
 }
 
 pub fn erase<S, B>(service: S) -> Endpoint

@@ -9,6 +9,7 @@ use tower::ServiceExt;
 use tower_lock::Locker;
 
 use super::{
+    books::Books,
     contender::{Contender, Endpoint, Lock},
     handler::Handler,
     load::{Load, Order, unused_ids},
@@ -27,7 +28,7 @@ impl Fleet {
     pub async fn connect(contender: Contender, load: &Load, urls: &Urls) -> Self {
         let connecting = join_all((0..load.instances).map(|_| contender.connect(load, urls)));
         let locks = timeout(PATIENCE, connecting).await.expect("the instances connect in time");
-        let fleet = Self::of(&locks, load);
+        let fleet = Self::selling(&locks, load, urls.open_books(contender, load.instances).await);
         join_all(locks.iter().map(|lock| prime(lock, load))).await;
         fleet
     }
@@ -39,8 +40,12 @@ impl Fleet {
     }
 
     pub fn of(locks: &[Lock], load: &Load) -> Self {
+        Self::selling(locks, load, None)
+    }
+
+    fn selling(locks: &[Lock], load: &Load, books: Option<Books>) -> Self {
         let first_id = unused_ids();
-        let handler = Handler::new(load, first_id, None);
+        let handler = Handler::new(load, first_id, None, books);
         let endpoints = locks.iter().map(|lock| lock.endpoint(load, handler.clone())).collect();
         let lockers = locks.iter().filter_map(Lock::locker).cloned().collect();
         Self { endpoints, first_id, lockers, handler }
@@ -58,7 +63,7 @@ impl Fleet {
 
 /// Takes one lock, so that no run pays for connecting, loading scripts or a store's start-up.
 pub async fn prime(lock: &Lock, load: &Load) {
-    let endpoint = lock.endpoint(load, Handler::new(&Load::free(1), 0, None));
+    let endpoint = lock.endpoint(load, Handler::new(&Load::free(1), 0, None, None));
     let order = Order { ids: smallvec![fastrand::u64(..1 << 26)], shared: false };
     eventually("a first lock is granted", async || {
         let answer = timeout(PATIENCE, endpoint.clone().oneshot(load.shape.request(&order))).await;

@@ -13,14 +13,16 @@ use std::{
     time::Instant,
 };
 
-use axum::body::Body;
+use axum::{body::Body, response::IntoResponse};
 use futures_util::future::{BoxFuture, Either};
-use http::{Method, Request, Response};
+use http::{Method, Request, Response, StatusCode};
 use smallvec::SmallVec;
 use tower::Service;
+use tower_lock::Hold;
 
 use super::{
-    load::{Kind, Load, Work},
+    books::Books,
+    load::{Kind, Load, Order, Work},
     request::id_list,
     sleeper::Sleeper,
 };
@@ -41,18 +43,25 @@ struct Room {
     holders: Vec<AtomicU64>,
     /// Shows an overlap with another process, which locks the same file.
     witness: Option<File>,
+    books: Option<Books>,
     overlaps: AtomicU64,
     sleeper: Sleeper,
 }
 
 impl Handler {
-    pub fn new(load: &Load, first_id: u64, witness: Option<File>) -> Self {
+    pub fn new(load: &Load, first_id: u64, witness: Option<File>, books: Option<Books>) -> Self {
         let trivial = load.keys.contended() == 0 && matches!(load.work, Work::Nothing);
         Self((!trivial).then(|| {
             let holders = (0..load.keys.contended()).map(|_| AtomicU64::new(0)).collect();
             let (overlaps, sleeper) = (AtomicU64::new(0), Sleeper::start());
-            Arc::new(Room { load: *load, first_id, holders, witness, overlaps, sleeper })
+            Arc::new(Room { load: *load, first_id, holders, witness, books, overlaps, sleeper })
         }))
+    }
+
+    /// Does the work once for all the requests of a batch.
+    pub async fn serve_batch(&self, hold: &Hold, first: &Order, size: usize) -> StatusCode {
+        let Some(room) = &self.0 else { return StatusCode::OK };
+        room.work(first, Some(hold.fence()), size).await
     }
 
     pub fn overlaps(&self) -> u64 {
@@ -74,31 +83,46 @@ impl Service<Request<Body>> for Handler {
             return Either::Left(ready(Ok(Response::default())));
         };
         Either::Right(Box::pin(async move {
-            let _visit = room.enter(&request);
-            match room.load.work {
-                Work::Nothing => {}
-                Work::Sleep(length) => room.sleeper.sleep(length).await,
-                Work::Spin(length) => {
-                    let end = Instant::now() + length;
-                    while Instant::now() < end {
-                        spin_loop();
-                    }
-                }
-            }
-            Ok(Response::default())
+            let ids = id_list(request.uri().path()).split(',').filter_map(|id| id.parse().ok());
+            let order = Order { ids: ids.collect(), shared: request.method() == Method::GET };
+            let hold = room.books.as_ref().and_then(|_| request.extensions().get::<Hold>());
+            let fence = hold.map(Hold::fence);
+            Ok(room.work(&order, fence, 1).await.into_response())
         }))
     }
 }
 
 impl Room {
-    fn enter(&self, request: &Request<Body>) -> Visit<'_> {
+    async fn work(&self, order: &Order, fence: Option<i64>, buyers: usize) -> StatusCode {
+        let _visit = self.enter(order);
+        let Some(books) = &self.books else {
+            self.pass_time().await;
+            return StatusCode::OK;
+        };
+        let sold = books.sell(fence, buyers, self.pass_time()).await;
+        sold.map_or(StatusCode::BAD_GATEWAY, |()| StatusCode::OK)
+    }
+
+    async fn pass_time(&self) {
+        match self.load.work {
+            Work::Nothing => {}
+            Work::Sleep(length) => self.sleeper.sleep(length).await,
+            Work::Spin(length) => {
+                let end = Instant::now() + length;
+                while Instant::now() < end {
+                    spin_loop();
+                }
+            }
+        }
+    }
+
+    fn enter(&self, order: &Order) -> Visit<'_> {
         let (weight, most_before) = match self.load.kind {
             Kind::Permits(permits) => (1, u64::from(permits) - 1),
-            _ if request.method() == Method::GET => (1, EXCLUSIVE - 1),
+            _ if order.shared => (1, EXCLUSIVE - 1),
             _ => (EXCLUSIVE, 0),
         };
-        let ids = id_list(request.uri().path()).split(',');
-        let offsets = ids.filter_map(|id| id.parse::<u64>().ok()?.checked_sub(self.first_id));
+        let offsets = order.ids.iter().filter_map(|id| id.checked_sub(self.first_id));
         let keys: Counts = offsets.filter_map(|it| self.holders.get(it as usize)).collect();
         let mut overlaps = self.witness.as_ref().is_some_and(|file| file.try_lock().is_err());
         for key in &keys {

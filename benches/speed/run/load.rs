@@ -28,6 +28,8 @@ pub struct Load {
     pub kind: Kind,
     pub work: Work,
     pub shape: Shape,
+    /// How long our requests wait, if not the default.
+    pub wait: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -65,7 +67,7 @@ pub enum Kind {
     Reentrant,
 }
 
-/// What the handler does inside the lock.
+/// What the handler does inside the lock. In a sale, it does so between its read and its write.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub enum Work {
     Nothing,
@@ -90,6 +92,7 @@ impl Load {
             kind: Kind::Exclusive,
             work: Work::Nothing,
             shape: Shape::Segment,
+            wait: None,
         }
     }
 

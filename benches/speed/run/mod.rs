@@ -1,5 +1,7 @@
 //! One run: a contender, under a load, on a store.
 
+#[cfg_attr(not(all(feature = "mysql", feature = "postgres")), path = "books/absent.rs")]
+pub mod books;
 pub mod clients;
 pub mod contender;
 pub mod fleet;
@@ -9,13 +11,14 @@ pub mod network;
 #[cfg(feature = "metrics")]
 pub mod recorder;
 pub mod request;
+mod shop;
 pub mod sleeper;
 pub mod stores;
 pub mod tally;
 pub mod usage;
 pub mod wrk;
 
-use std::time::Duration;
+use std::{thread, time::Duration};
 
 use tokio::runtime::Runtime;
 
@@ -61,12 +64,11 @@ impl Entry {
         Self { name: format!("{}, {detail}", self.name), role: Role::Context, ..self }
     }
 
-    pub fn with_spawned_release(&self) -> Self {
-        let contender = match self.contender {
-            Contender::Peer(peer) => Contender::Peer(peer.with_spawned_release()),
-            other => other,
-        };
-        Self { contender, ..self.clone() }.variant("release spawned")
+    /// The same peer not waiting for its releases, if it is one that waits.
+    pub fn with_spawned_release(&self) -> Option<Self> {
+        let Contender::Peer(peer) = self.contender else { return None };
+        let spawning = peer.with_spawned_release();
+        (spawning != peer).then(|| self.rival(Contender::Peer(spawning)))
     }
 
     /// wrk runs for whole seconds only.
@@ -79,8 +81,12 @@ impl Entry {
 
     pub fn run(&self, stores: &mut Stores, length: Duration) -> Result<Figures, MissingFeature> {
         let site = stores.site(self.store, self.link)?;
-        let figures = match self.load.arrivals {
-            Arrivals::Wrk => wrk::run(self, &site, length),
+        if let Some(url) = &site.urls.books {
+            runtime().block_on(books::start_sale(url));
+        }
+        let figures = match (self.contender, self.load.arrivals) {
+            (Contender::Shop { batch }, _) => shop::run(batch, &self.load, &site, length),
+            (_, Arrivals::Wrk) => wrk::run(self, &site, length),
             _ => self.run_in_process(&site, length),
         };
         if self.store == Store::Etcd {
@@ -100,15 +106,31 @@ impl Entry {
         let mut cpu = CpuMeter::of(&site.servers());
 
         let clients = Clients::start(runtime.handle(), &fleet, &self.load);
-        clients.warm_up(self.load.clients, length);
+        match self.load.wait {
+            // Until waits have been running out for a while.
+            Some(wait) => thread::sleep(wait * 2),
+            None => clients.warm_up(self.load.clients, length),
+        }
         cpu.restart();
         let mut figures = clients.measure(length);
         figures.charge(cpu.cores_in_use());
 
-        assert_eq!(fleet.overlaps(), 0, "holds overlapped under `{}`", self.name);
+        self.check(site, fleet.overlaps(), &figures, length);
         drop((clients, silence));
         runtime.block_on(fleet.shut_down());
         figures
+    }
+
+    /// Panics if the run was fast by being wrong.
+    fn check(&self, site: &Site, overlaps: u64, figures: &Figures, length: Duration) {
+        if self.contender.excludes() {
+            assert_eq!(overlaps, 0, "holds overlapped under `{}`", self.name);
+        } else if self.load.keys.contended() > 0 {
+            assert_ne!(overlaps, 0, "the check saw no overlap even without a lock");
+        }
+        if let Some(url) = &site.urls.books {
+            runtime().block_on(books::audit(url, &self.name, figures, length.as_secs_f64()));
+        }
     }
 }
 

@@ -22,9 +22,6 @@ use rustix::time::{
     timerfd_settime,
 };
 
-/// With the hops themselves, a round trip comes to about 0.75 ms.
-const DELAY: Duration = Duration::from_micros(330);
-
 const STOP: Token = Token(usize::MAX - 1);
 const TIMER: Token = Token(usize::MAX - 2);
 
@@ -36,7 +33,7 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn start(targets: &[u16]) -> io::Result<Self> {
+    pub fn start(targets: &[u16], delay: Duration) -> io::Result<Self> {
         let poll = Poll::new()?;
         let stop = Waker::new(poll.registry(), STOP)?;
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
@@ -50,7 +47,7 @@ impl Network {
         }
         let next_token = listeners.len().next_multiple_of(2);
         let (ends, in_transit) = (HashMap::new(), VecDeque::new());
-        let relay = Relay { poll, timer, listeners, ends, next_token, in_transit };
+        let relay = Relay { delay, poll, timer, listeners, ends, next_token, in_transit };
         let thread = thread::Builder::new().name("network".to_owned());
         thread.spawn(|| relay.run().expect("the network runs"))?;
         Ok(Self { ports, stop })
@@ -64,6 +61,7 @@ impl Drop for Network {
 }
 
 struct Relay {
+    delay: Duration,
     poll: Poll,
     timer: OwnedFd,
     listeners: Vec<(TcpListener, u16)>,
@@ -136,7 +134,11 @@ impl Relay {
                 outcome => outcome.unwrap_or(0),
             };
             let bytes = buffer[..length].to_vec();
-            self.in_transit.push_back(Chunk { due: Instant::now() + DELAY, to: token ^ 1, bytes });
+            self.in_transit.push_back(Chunk {
+                due: Instant::now() + self.delay,
+                to: token ^ 1,
+                bytes,
+            });
             // A short read has emptied the socket, and saves asking again.
             if length == 0 || (length < buffer.len() && !closing) {
                 return;

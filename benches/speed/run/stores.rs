@@ -5,7 +5,7 @@ use std::{collections::HashMap, thread, time::Duration};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use super::{network::Network, runtime};
+use super::{books::Books, contender::Contender, network::Network, runtime};
 #[cfg(all(feature = "mysql", feature = "postgres"))]
 use crate::support::sql::{Database, Kind};
 use crate::support::{
@@ -19,15 +19,20 @@ const REDLOCK_NODES: usize = 5;
 pub enum Store {
     Memory,
     Redis,
+    Evicting,
     Replicated,
     Sentinel,
-    Cluster,
+    Cluster {
+        replicas: usize,
+    },
     Tls,
     Redlock,
     Postgres,
     MySql,
     Etcd,
     ZooKeeper,
+    /// One Redis for the locks, and PostgreSQL for the books.
+    Sale,
 }
 
 #[derive(Clone, Copy)]
@@ -35,6 +40,20 @@ pub enum Link {
     Loopback,
     /// Not for Sentinel and Cluster, whose clients learn the nodes' own addresses.
     Network,
+    /// A round trip of 20 ms, as between regions.
+    Far,
+}
+
+impl Link {
+    /// In each direction.
+    pub fn delay(self) -> Option<Duration> {
+        match self {
+            Self::Loopback => None,
+            // With the hops themselves, a round trip comes to about 0.75 ms.
+            Self::Network => Some(Duration::from_micros(330)),
+            Self::Far => Some(Duration::from_millis(10)),
+        }
+    }
 }
 
 /// The cargo features that a row needs.
@@ -46,6 +65,14 @@ pub struct Urls {
     pub ours: String,
     /// Each node, as a peer's client wants it.
     pub nodes: Vec<String>,
+    /// The database of a sale.
+    pub books: Option<String>,
+}
+
+impl Urls {
+    pub async fn open_books(&self, contender: Contender, instances: usize) -> Option<Books> {
+        Some(Books::open(self.books.as_ref()?, contender, instances).await)
+    }
 }
 
 #[derive(Default)]
@@ -75,11 +102,12 @@ pub struct Site<'a> {
 impl<'a> Site<'a> {
     fn new(running: &'a Running, link: Link) -> Self {
         let mut site = Self { urls: running.urls.clone(), running, _network: None };
-        if let Link::Network = link {
+        if let Some(delay) = link.delay() {
             let ports: Vec<_> = site.servers().iter().map(|server| server.port()).collect();
-            let network = Network::start(&ports).expect("the network starts");
+            let network = Network::start(&ports, delay).expect("the network starts");
             for (near, far) in ports.iter().zip(&network.ports) {
-                for url in site.urls.nodes.iter_mut().chain([&mut site.urls.ours]) {
+                let Urls { ours, nodes, books } = &mut site.urls;
+                for url in nodes.iter_mut().chain([ours]).chain(books) {
                     *url = url.replace(&format!(":{near}"), &format!(":{far}"));
                 }
             }
@@ -124,7 +152,7 @@ struct Running {
 impl Running {
     fn new(ours: String, nodes: Vec<String>, servers: Vec<impl Hosted + 'static>) -> Self {
         let servers = servers.into_iter().map(|server| Box::new(server) as _).collect();
-        Self { urls: Urls { ours, nodes }, servers, version: String::new() }
+        Self { urls: Urls { ours, nodes, books: None }, servers, version: String::new() }
     }
 
     fn redis(ours: String, nodes: Vec<Node>) -> Self {
@@ -161,6 +189,10 @@ async fn start(store: Store) -> Result<Running, MissingFeature> {
     Ok(match store {
         Store::Memory => Running::redis("memory://".to_owned(), Vec::new()),
         Store::Redis => single(&plain).await,
+        Store::Evicting => {
+            let config = "maxmemory 512mb\nmaxmemory-policy allkeys-lru".to_owned();
+            single(&Setup { config, ..plain }).await
+        }
         Store::Replicated => {
             let replicated = Replicated::start(&plain, 1).await;
             Running::redis(replicated.url(), replicated.nodes)
@@ -171,9 +203,9 @@ async fn start(store: Store) -> Result<Running, MissingFeature> {
             let url = sentinel.url();
             Running::redis(url, sentinel.nodes.into_iter().chain(sentinel.sentinels).collect())
         }
-        Store::Cluster => {
+        Store::Cluster { replicas } => {
             needs("redis-cluster", cfg!(feature = "redis-cluster"))?;
-            let cluster = Cluster::start(&plain, 1).await;
+            let cluster = Cluster::start(&plain, replicas).await;
             Running::redis(cluster.url(), cluster.nodes)
         }
         Store::Tls => {
@@ -196,8 +228,18 @@ async fn start(store: Store) -> Result<Running, MissingFeature> {
                 ..Running::new(database.url(), vec![database.url()], vec![database])
             }
         }
+        #[cfg(all(feature = "mysql", feature = "postgres"))]
+        Store::Sale => {
+            let (mut redis, database) =
+                (single(&plain).await, Box::pin(start(Store::Postgres)).await?);
+            (redis.urls.books, redis.version) = (Some(database.urls.ours), database.version);
+            redis.servers.extend(database.servers);
+            redis
+        }
         #[cfg(not(all(feature = "mysql", feature = "postgres")))]
-        Store::Postgres | Store::MySql => return Err(MissingFeature("mysql,postgres")),
+        Store::Postgres | Store::MySql | Store::Sale => {
+            return Err(MissingFeature("mysql,postgres"));
+        }
         #[cfg(feature = "etcd")]
         Store::Etcd => {
             let etcd = crate::support::etcd::EtcdServer::start().await;

@@ -1,4 +1,5 @@
--- Arguments: the first id, "hot" or "fresh", then the port of each server. One thread per server.
+-- Arguments: the first id, the kind of request, then the port of each server. One thread per server.
+-- "hot" asks for that id, "fresh" for a new one each time, and "shop" buys that product.
 local threads = 0
 
 function setup(thread)
@@ -11,7 +12,10 @@ function init(args)
   wrk.thread.addr = wrk.lookup("127.0.0.1", args[2 + number])[1]
   wrk.method = "POST"
   wrk.path = string.format("/items/%.0f", id)
-  if keys == "fresh" then
+  if keys == "shop" then
+    wrk.path, wrk.body = string.format("/products/%.0f/buy", id), '{"buyer":"Ada"}'
+    wrk.headers["Content-Type"] = "application/json"
+  elseif keys == "fresh" then
     local head, tail = wrk.format(nil, "/items/@"):match("^(.-)@(.*)$")
     id = id + number
     request = function()

@@ -9,7 +9,13 @@ use std::{
     time::Duration,
 };
 
-use axum::{routing::get, serve::ListenerExt};
+use axum::{
+    extract::Request,
+    middleware::{Next, from_fn},
+    response::Response,
+    routing::get,
+    serve::ListenerExt,
+};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 
@@ -41,18 +47,34 @@ pub struct Orders {
 
 pub fn run(entry: &Entry, site: &Site, length: Duration) -> Figures {
     let (dir, load, first_id) = (temp_dir(), entry.load, unused_ids());
-    let (script, witness) = (dir.path().join("wrk.lua"), dir.path().join("witness"));
-    fs::write(&script, include_str!("wrk.lua")).expect("the script is written");
-    let urls = site.urls.clone();
-    let job = Job::Serve(Orders { contender: entry.contender, load, urls, first_id, witness });
+    let (urls, witness) = (site.urls.clone(), dir.path().join("witness"));
+    let job =
+        Job::Serve(Box::new(Orders { contender: entry.contender, load, urls, first_id, witness }));
     let mut servers: Vec<_> = (0..load.instances).map(|_| job.start()).collect();
     let ports: Vec<_> = servers.iter_mut().map(port_of).collect();
 
+    let requests = if load.keys == Keys::Fresh { "fresh" } else { "hot" };
+    let figures = ask(&ports, &load, site, length, (requests, first_id));
+    entry.check(site, ports.into_iter().map(overlaps_in).sum(), &figures, length);
+    figures
+}
+
+/// Runs wrk. `wrk.lua` says what the kinds of request are.
+pub fn ask(
+    ports: &[u16],
+    load: &Load,
+    site: &Site,
+    length: Duration,
+    (requests, first_id): (&str, u64),
+) -> Figures {
+    let dir = temp_dir();
+    let script = dir.path().join("wrk.lua");
+    fs::write(&script, include_str!("wrk.lua")).expect("the script is written");
     let mut wrk = Command::new("wrk");
     wrk.args([format!("-t{}", load.instances), format!("-c{}", load.clients)]);
     wrk.args([&format!("-d{}s", length.as_secs()), "--timeout", "30s", "-s"]).arg(script);
     wrk.args([&format!("http://127.0.0.1:{}", ports[0]), "--", &first_id.to_string()]);
-    wrk.arg(if load.keys == Keys::Fresh { "fresh" } else { "hot" });
+    wrk.arg(requests);
     wrk.args(ports.iter().map(u16::to_string));
     let mut cpu = CpuMeter::of(&site.servers());
     cpu.restart();
@@ -65,29 +87,32 @@ pub fn run(entry: &Entry, site: &Site, length: Duration) -> Figures {
     let mut figures: Figures =
         figures.unwrap_or_else(|_| panic!("wrk: {}", String::from_utf8_lossy(&output.stderr)));
     figures.charge(cores);
-    let overlaps: u64 = ports.into_iter().map(overlaps_in).sum();
-    if entry.contender == Contender::NoLock && load.keys != Keys::Fresh {
-        assert_ne!(overlaps, 0, "the check saw no overlap even without a lock");
-    } else {
-        assert_eq!(overlaps, 0, "holds overlapped under `{}`", entry.name);
-    }
     figures
 }
 
 /// Prints its port once it is ready, and serves until it is killed.
 pub fn serve(Orders { contender, load, urls, first_id, witness }: Orders) {
     let witness = File::create(witness).expect("the witness opens");
-    let handler = Handler::new(&load, first_id, Some(witness));
     runtime().block_on(async {
+        let books = urls.open_books(contender, 1).await;
+        let handler = Handler::new(&load, first_id, Some(witness), books);
         let lock = contender.connect(&load, &urls).await;
         prime(&lock, &load).await;
-        let router = lock.router(handler.clone());
+        let mut router = lock.router(handler.clone());
+        if urls.books.is_some() && matches!(contender, Contender::Peer(_)) {
+            router = router.layer(from_fn(outlive_the_connection));
+        }
         let router = router.route("/overlaps", get(async move || handler.overlaps().to_string()));
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.expect("a port is free");
         println!("{}", listener.local_addr().expect("the listener has an address").port());
         let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
         axum::serve(listener, router).await.expect("the server runs");
     });
+}
+
+/// When wrk hangs up, a peer would otherwise give up its lock under a write that it has sent.
+async fn outlive_the_connection(request: Request, next: Next) -> Response {
+    tokio::spawn(next.run(request)).await.expect("no request panics")
 }
 
 fn port_of(server: &mut Process) -> u16 {

@@ -58,7 +58,7 @@ pub fn run(length: Duration) -> Findings {
     let (runtime, loads) = (runtime(), loads());
     let redis = runtime.block_on(RedisServer::start());
     let (proxy, ours) = redis.proxied();
-    let urls = Urls { ours, nodes: Vec::new() };
+    let urls = Urls { ours, nodes: Vec::new(), books: None };
     let lockers = runtime.block_on(Fleet::connect(Contender::Layer, &loads[0].1, &urls));
     let sample = || Sample {
         memory: resident_bytes(),

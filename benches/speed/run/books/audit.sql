@@ -1,0 +1,1 @@
+SELECT 1000000000 - stock, (SELECT count(*) FROM orders) FROM products

@@ -84,17 +84,15 @@ impl Browser {
         self.eval(&format!("{edges}.top >= 0 && {edges}.bottom <= innerHeight")).await == true
     }
 
-    /// Scrolls to the element and clicks it so many times, 150 ms apart, as a hand would.
-    pub async fn click(&self, selector: &str, times: usize) {
+    /// Scrolls to the element and clicks it.
+    pub async fn click(&self, selector: &str) {
         let element = format!("document.querySelector({})", json!(selector));
         self.eval(&format!("{element}.scrollIntoView({{ block: 'center' }})")).await;
-        let origin = self.eval(&element).await;
-        let mut actions = vec![json!({ "type": "pointerMove", "origin": origin, "x": 0, "y": 0 })];
-        for _ in 0..times {
-            actions
-                .extend(["pointerDown", "pointerUp"].map(|it| json!({ "type": it, "button": 0 })));
-            actions.push(json!({ "type": "pause", "duration": 150 }));
-        }
+        let actions = json!([
+            { "type": "pointerMove", "origin": self.eval(&element).await, "x": 0, "y": 0 },
+            { "type": "pointerDown", "button": 0 },
+            { "type": "pointerUp", "button": 0 },
+        ]);
         let mouse = json!({ "type": "pointer", "id": "mouse", "actions": actions });
         self.call("/actions", json!({ "actions": [mouse] })).await;
     }

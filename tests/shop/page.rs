@@ -63,17 +63,25 @@ async fn a_visitor_double_clicks_restocks_adds_a_product_and_sees_the_whole_shel
     let browser = Browser::open(&shops.url(0), 1200).await;
     browser.shows("#more", "Show more (12 of 13 shown)").await;
 
-    browser.click(BUY, 2).await;
-    browser.mentions(STATUS, "is placed").await;
-    assert_eq!(shops.tally(0, 1).await, (4, 1));
+    // The second click of a double click may come when the purchase is over.
+    browser.click(BUY).await;
+    browser.shows(&format!("{BUY}[aria-busy=false] + .status"), "Order 1 is placed for Ada.").await;
+    let second_click = "dispatchEvent(new MouseEvent('click', { detail: 2 }))";
+    let is_then_busy =
+        format!("(document.activeElement.{second_click}, document.activeElement.ariaBusy)");
+    assert_eq!(browser.eval(&is_then_busy).await, "false");
+    assert_eq!(
+        (browser.count(&format!("{BUY}:focus")).await, shops.tally(0, 1).await),
+        (1, (4, 1))
+    );
 
     browser.tab_to("[data-id='1'] input").await;
     browser.press(['2', '5', ENTER]).await;
     browser.shows(STOCK, "25").await;
 
-    browser.click("#more", 1).await;
+    browser.click("#more").await;
     browser.shows("[data-id='13'] h3", "Product 13").await;
-    browser.click("#add [name=product]", 1).await;
+    browser.click("#add [name=product]").await;
     browser.press("Mug".chars().chain([TAB, '3', ENTER])).await;
     browser.shows(".product:nth-child(14) h3", "Mug").await;
     assert_eq!(browser.text(".product:nth-child(14) .stock").await, "3");
@@ -96,7 +104,7 @@ async fn an_outage_is_shown_and_the_page_recovers_by_itself() {
 
     link.blackhole();
     browser.mentions("#connection[data-tone=bad]", "is down").await;
-    browser.click(BUY, 1).await;
+    browser.click(BUY).await;
     browser.shows(STATUS, "Placing your order…").await;
     browser.shows(STATUS, "Nothing was ordered: the shop cannot reach its lock store.").await;
     assert!(browser.is_on_screen(STATUS).await && browser.is_on_screen("#connection").await);
@@ -112,7 +120,7 @@ async fn a_purchase_whose_answer_is_cut_is_unknown_and_then_found_to_be_one_orde
     browser.shows("[data-id='3'] .stock", "10").await;
 
     link.inject(Fault::CutAtReply);
-    browser.click(BUY, 1).await;
+    browser.click(BUY).await;
     browser.mentions(STATUS, "The outcome is unknown").await;
     eventually("the order is written", async || shops.tally(0, 1).await == (9, 1)).await;
     browser.press([ENTER, ENTER]).await;

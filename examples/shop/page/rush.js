@@ -26,8 +26,9 @@ function shape(tag, attributes, text = "") {
 }
 
 function howItWent(name, { stock, books: { sold, stock: left }, holds }) {
-  if (name === "locked") return `One buyer at a time: ${holds} holds, each with its own payment.`;
-  if (name === "batched") return `All who waited were served together: ${holds} holds in all.`;
+  const inHolds = `in ${holds} ${holds === 1 ? "hold" : "holds"}`;
+  if (name === "locked") return `One buyer at a time, ${inHolds}, each with its own payment.`;
+  if (name === "batched") return `All who waited were served together, ${inHolds}.`;
   if (sold + left === stock) return "No two purchases overlapped this time. Try more buyers.";
   return `The books still say ${left} left: buyers read the same stock and wrote over each other, ` +
     `so ${sold} orders took only ${stock - left} off it.`;

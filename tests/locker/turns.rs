@@ -1,4 +1,7 @@
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use futures_util::future::join_all;
 use tokio::{
@@ -115,4 +118,43 @@ async fn pending_claims_renewals_and_releases_go_out_together() {
     drop(guards);
     sleep(ms(5)).await;
     assert_eq!(world.batches(), [[Queue; 100], [Renew; 100], [Withdraw; 100]]);
+}
+
+/// How many holds 64 clients on four instances get in 2 s from sets of 3 keys out of 16, and their
+/// longest wait.
+async fn tangled_sets(world: &World, work: Duration, wait: Duration) -> (u32, Duration) {
+    let lockers: Vec<_> = (0..4).map(|_| world.locker()).collect();
+    let end = Instant::now() + secs(2);
+    let clients = lockers.iter().cycle().take(64).map(async |locker| {
+        let (mut holds, mut longest) = (0, Duration::ZERO);
+        while Instant::now() < end {
+            let (keys, asked_at) = (fastrand::choose_multiple(0..16, 3), Instant::now());
+            let guard = locker.lock_all(keys.into_iter().map(|id| ("k", id))).wait(wait).await;
+            (holds, longest) = (holds + u32::from(guard.is_ok()), longest.max(asked_at.elapsed()));
+            // No timer is shorter than a millisecond, so less is a millisecond now and then.
+            if work >= ms(1) || fastrand::f64() < work.div_duration_f64(ms(1)) {
+                sleep(work.max(ms(1))).await;
+            }
+        }
+        (holds, longest)
+    });
+    let clients = join_all(clients).await;
+    (clients.iter().map(|it| it.0).sum(), clients.iter().map(|it| it.1).max().unwrap())
+}
+
+#[tokio::test(start_paused = true)]
+async fn instances_take_turns_with_tangled_sets_and_lose_nothing_by_it_if_holds_are_long() {
+    fastrand::seed(1);
+    // A set with so short a wait stays out of the rota.
+    let (alone, in_rota) = (ms(1999), secs(5));
+    for (work, least_gain) in
+        [(Duration::from_micros(250), 2.0), (ms(1), 0.9), (ms(5), 0.9), (ms(20), 0.9)]
+    {
+        let world = World::default();
+        let before = tangled_sets(&world, work, alone).await;
+        let after = tangled_sets(&world, work, in_rota).await;
+        assert!(f64::from(after.0) >= least_gain * f64::from(before.0), "{before:?} {after:?}");
+        sleep(ms(50)).await;
+        world.assert_idle().await;
+    }
 }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{Table, claim::Role, request::KeyState, timers::Owner, waiters::Patience};
+use super::{
+    Table, claim::Role, request::KeyState, rota::Membership, timers::Owner, waiters::Patience,
+};
 
 /// A check takes time in proportion to the table, so larger ones are left alone.
 const LARGEST_CHECKED: usize = 200;
@@ -28,7 +30,9 @@ impl Table {
             assert_eq!(queue.asking().contains(&index), role == Role::Asking);
             assert_eq!(queue.exclusive() == Some(index), role == Role::Exclusive);
             let has_holders = matches!(role, Role::Exclusive | Role::Partial | Role::Lost);
-            assert_eq!(claim.holders() > 0, has_holders, "a key is kept for nobody");
+            let is_in_use =
+                claim.holders() > 0 || claim.turn().is_some_and(|it| it.idles_until().is_some());
+            assert_eq!(is_in_use, has_holders, "a key is kept for nobody");
             assert_eq!(slot.is_listed(), claim.is_due(), "a message would never be sent");
             if let Some(needed) = claim.next_timer() {
                 let timer = self.timers.due_at(Owner::Claim(index));
@@ -70,7 +74,10 @@ impl Table {
                 |which: fn(&KeyState) -> bool| request.keys().filter(|it| which(it.1)).count();
             let awaited = count(|key| matches!(key, KeyState::Awaited));
             assert!(awaited <= 1, "a set waits for two keys");
-            assert!(awaited == 1 || count(|key| matches!(key, KeyState::Unasked)) == 0);
+            let is_parked = request.membership == Membership::Parked;
+            assert!(
+                awaited == 1 || is_parked || count(|key| matches!(key, KeyState::Unasked)) == 0
+            );
             if let Some(awaited) = request.awaited().filter(|_| request.may_look_ahead()) {
                 let mut higher = request.keys().skip(usize::from(awaited) + 1);
                 assert!(higher.all(|(_, key)| key.claim().is_none()), "sets could deadlock");

@@ -25,6 +25,7 @@ mod outside;
 mod pace;
 mod queue;
 mod request;
+mod rota;
 mod serving;
 mod sets;
 mod term;
@@ -49,6 +50,7 @@ use self::{
     index::Arena,
     queue::Queues,
     request::Request,
+    rota::Rota,
     timers::{Owner, Timers},
 };
 use super::{Error, Settings, clock::Moment, telemetry::Event, validity::Validity};
@@ -69,6 +71,7 @@ pub(super) struct Table {
 
     requests: Arena<RequestIndex, Request>,
     arrivals: u64,
+    rota: Rota,
     queues: Queues,
     claims: Claims,
     /// Shared claims and permits that may have room. A queue looks after its exclusive claim.
@@ -113,6 +116,7 @@ impl Table {
             random: fastrand::Rng::new(),
             requests: Arena::default(),
             arrivals: 0,
+            rota: Rota::new(&settings.prefix),
             queues: Queues::default(),
             claims: Claims::new(instance),
             vacant: VecDeque::new(),
@@ -139,7 +143,7 @@ impl Table {
                 self.serve(claim);
             } else if let Some(queue) = self.queues.next_marked() {
                 self.tend(queue);
-            } else {
+            } else if !self.collect_rota() {
                 return;
             }
         }
@@ -158,6 +162,7 @@ impl Table {
                     self.advance_claim(claim, |claim| claim.on_timer(now, &mut random));
                 }
                 Owner::Request(request) => self.on_request_timer(request),
+                Owner::Rota => self.end_rota_turn(),
                 Owner::Strays => self.probe_with_a_stray(),
             }
             self.catch_up();
@@ -200,9 +205,9 @@ impl Table {
         self.is_closed && self.queues.all().is_empty()
     }
 
-    /// Whether the store has yet to answer a release for the first time.
+    /// Whether the store has yet to answer a release for the first time, or to be sent one.
     pub fn is_releasing(&self) -> bool {
-        self.releasing > 0
+        self.releasing > 0 || self.rota.turn_end().is_some()
     }
 
     /// Gives back the memory that a burst left unused.

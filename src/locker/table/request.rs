@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 
 use super::{
     index::{ClaimIndex, QueueIndex},
+    rota::Membership,
     waiters::Arrival,
 };
 use crate::{
@@ -33,7 +34,7 @@ pub(in crate::locker) struct Access {
 
 pub(in crate::locker) type Accesses = SmallVec<[Access; 1]>;
 
-/// At most one of its keys is awaited, and only then may others be unasked.
+/// At most one of its keys is awaited, and only then, or while it is parked, may any be unasked.
 pub(super) struct Request {
     pub options: Options,
     pub arrival: Arrival,
@@ -42,6 +43,7 @@ pub(super) struct Request {
     pub deadline: Moment,
     /// Asked for on behalf of a running hold.
     pub is_nested: bool,
+    pub membership: Membership,
     /// In sorted order. Empty once it has failed.
     keys: SmallVec<[(QueueIndex, KeyState); 1]>,
     missing: u16,
@@ -112,6 +114,7 @@ impl Request {
             arrived_at,
             deadline,
             is_nested,
+            membership: Membership::None,
             keys,
             missing,
             stage,

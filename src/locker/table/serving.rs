@@ -7,6 +7,7 @@ use super::{
     claim::{OwnClaim, Role},
     index::{ClaimIndex, QueueIndex},
     request::Access,
+    rota::Membership,
     waiters::{Patience, Waiter},
 };
 use crate::{locker::Options, store::Mode};
@@ -17,6 +18,7 @@ impl Table {
         if confirm.is_some() {
             self.confirm_release(index, None);
             self.claims[index].confirm = confirm;
+            self.claims[index].claim.stay_until(self.now);
         }
         if self.claims[index].claim.role() == Role::Partial {
             self.vacant.push_back(index);
@@ -50,6 +52,11 @@ impl Table {
             let (mode, is_set) = (request.options.mode, request.len() > 1);
             let claim = &mut self.claims[index].claim;
             let (fence, validity) = claim.admit(mode);
+            if let Some(until) = self.rota.turn_end()
+                && request.membership != Membership::None
+            {
+                claim.stay_until(until);
+            }
             let turn = claim.turn().filter(|_| is_set && mode == Mode::Exclusive);
             let holds_to_come = turn.map(|turn| turn.holds_to_come(now));
             self.give_key(queue, waiter, Access { claim: Some(index), fence, validity });
@@ -61,9 +68,9 @@ impl Table {
             self.confirm_release(index, None);
         }
         let front = self.queues[queue].waiters.front();
-        let reader_waits = front.is_some_and(|front| self.options_of(front).mode == Mode::Shared);
+        let next = front.map(|front| self.options_of(front).mode);
         let patience = self.limits.store_timeout;
-        self.change_claim(index, |claim| claim.finish_admitting(reader_waits, patience, now));
+        self.change_claim(index, |claim| claim.finish_admitting(next, patience, now));
     }
 
     fn next_to_admit(&self, index: ClaimIndex) -> Option<Waiter> {

@@ -16,6 +16,7 @@ pub(super) enum Owner {
     Claim(ClaimIndex),
     Request(RequestIndex),
     Strays,
+    Rota,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -97,8 +98,9 @@ impl Owner {
     fn slot(self) -> usize {
         match self {
             Owner::Strays => 0,
-            Owner::Claim(claim) => 2 * usize::from(claim) + 1,
-            Owner::Request(request) => 2 * usize::from(request) + 2,
+            Owner::Rota => 1,
+            Owner::Claim(claim) => 2 * usize::from(claim) + 2,
+            Owner::Request(request) => 2 * usize::from(request) + 3,
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::{
 pub(super) const SHORT_TURN: Duration = Duration::from_millis(11);
 /// For a key that no other instance was seen to want, and for holds so long that a short turn would
 /// have only a few.
-const LONG_TURN: Duration = Duration::from_millis(40);
+pub(super) const LONG_TURN: Duration = Duration::from_millis(40);
 const FEW_HOLDS: u32 = 32;
 
 /// How long a turn takes new holds.
@@ -37,6 +37,8 @@ pub(super) struct Turn {
     is_opening: bool,
     served: u32,
     inside: Inside,
+    /// Until then it goes on with nobody inside.
+    stays_until: Option<Moment>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,7 +51,15 @@ enum Inside {
 
 impl Turn {
     pub fn new(grant: u64, length: Length, now: Moment) -> Self {
-        Self { grant, began_at: now, length, is_opening: true, served: 0, inside: Inside::Nobody }
+        Self {
+            grant,
+            began_at: now,
+            length,
+            is_opening: true,
+            served: 0,
+            inside: Inside::Nobody,
+            stays_until: None,
+        }
     }
 
     pub fn grant(&self) -> u64 {
@@ -86,6 +96,15 @@ impl Turn {
         };
         self.served += 1;
         if asked == Mode::Exclusive { fence as i64 } else { 0 }
+    }
+
+    pub fn stay_until(&mut self, until: Moment) {
+        self.stays_until = Some(until);
+    }
+
+    /// If nobody is inside, until when it waits for someone to come.
+    pub fn idles_until(&self) -> Option<Moment> {
+        self.stays_until.filter(|_| self.inside == Inside::Nobody).map(|it| it.min(self.ends_at()))
     }
 
     pub fn finish_opening(&mut self) {

@@ -60,7 +60,7 @@ impl Table {
             self.fail(index, Error::ShuttingDown);
         } else if is_crowded {
             self.fail(index, Error::Overloaded);
-        } else {
+        } else if self.requests[index].len() == 1 || !self.join_rota(index) {
             self.ask_for_missing_keys(index);
         }
         index
@@ -227,6 +227,7 @@ impl Table {
     }
 
     fn end_wait(&mut self, index: RequestIndex) {
+        self.unpark(index);
         let request = &mut self.requests[index];
         request.end_wait();
         for (queue, _) in request.keys().filter(|(_, key)| key.is_queued()) {

@@ -290,6 +290,8 @@ impl OwnClaim {
                 let is_overdue = granted.overdue_at.take_if(|at| *at <= now).is_some();
                 if self.readers_share_at().is_some_and(|at| at <= now) {
                     self.downgrade();
+                } else if self.holders() == 0 {
+                    self.finish_admitting(None, Duration::ZERO, now);
                 }
                 is_overdue.then_some(News::LongHold)
             }
@@ -335,10 +337,21 @@ impl OwnClaim {
         (granted.turn.enter(asked), granted.validity.clone())
     }
 
-    /// Says that everyone who can be admitted now has been. With nobody inside, the claim leaves.
-    pub fn finish_admitting(&mut self, reader_waits: bool, patience: Duration, now: Moment) {
+    /// Keeps an exclusive claim until then, even with nobody inside.
+    pub fn stay_until(&mut self, until: Moment) {
+        if let (Phase::Granted(granted), Mode::Exclusive) = (&mut self.phase, self.mode) {
+            granted.turn.stay_until(until);
+        }
+    }
+
+    /// Says that everyone who can be admitted now has been, and in which mode the next one asks.
+    /// With nobody inside, the claim leaves.
+    pub fn finish_admitting(&mut self, next: Option<Mode>, patience: Duration, now: Moment) {
         let Phase::Granted(granted) = &mut self.phase else { return };
         granted.turn.finish_opening();
+        if next.is_none() && granted.turn.idles_until().is_some_and(|until| now < until) {
+            return;
+        }
         if granted.turn.holders() == 0 {
             let id = granted.id;
             match granted.ending {
@@ -346,7 +359,8 @@ impl OwnClaim {
                 Ending::Keep => self.part(Parting::keeping(id, self.lease, self.sent + 1, now)),
                 Ending::LeaveAlone => self.forget(),
             }
-        } else if self.readers_share_at().is_some_and(|at| reader_waits || at <= now) {
+        } else if self.readers_share_at().is_some_and(|at| next == Some(Mode::Shared) || at <= now)
+        {
             self.downgrade();
         }
     }
@@ -373,7 +387,10 @@ impl OwnClaim {
     /// Counts out one admitted request.
     pub fn end_hold(&mut self, patience: Duration, now: Moment) {
         match &mut self.phase {
-            Phase::Granted(granted) => granted.turn.leave(),
+            Phase::Granted(granted) => {
+                granted.turn.leave();
+                granted.overdue_at = granted.overdue_at.filter(|_| granted.turn.holders() > 0);
+            }
             Phase::Lost { holders: holders @ 2.., .. } => *holders -= 1,
             Phase::Lost { holders, ending, .. } => {
                 *holders = 0;
@@ -565,7 +582,10 @@ impl OwnClaim {
         let of_phase = match &self.phase {
             Phase::Granted(granted) => Moment::earlier(
                 Some(granted.term.end().min(granted.hold_ends_at)),
-                Moment::earlier(granted.overdue_at, self.readers_share_at()),
+                Moment::earlier(
+                    granted.overdue_at,
+                    self.readers_share_at().or(granted.turn.idles_until()),
+                ),
             ),
             Phase::Parting(parting) => Some(parting.next_timer()),
             Phase::Asking(_) | Phase::Lost { .. } | Phase::Gone => None,

@@ -41,7 +41,7 @@ impl Bench {
     fn held() -> (Self, Arc<Validity>) {
         let mut bench = Self::answered(GRANTED);
         let (_, validity) = bench.claim.admit(Mode::Exclusive);
-        bench.claim.finish_admitting(false, Duration::ZERO, at(10));
+        bench.claim.finish_admitting(None, Duration::ZERO, at(10));
         bench.claim.start_hold(false, at(10));
         (bench, validity)
     }
@@ -213,7 +213,7 @@ fn a_turn_gives_each_writer_a_higher_fence_and_ends_before_they_run_out() {
     while bench.claim.admits(&Options::default(), at(10)) {
         fences.push(bench.claim.admit(Mode::Exclusive).0);
         assert!(!bench.claim.admits(&Options::default(), at(10)), "two writers at once");
-        bench.claim.finish_admitting(false, Duration::ZERO, at(10));
+        bench.claim.finish_admitting(None, Duration::ZERO, at(10));
         bench.claim.end_hold(Duration::ZERO, at(10));
     }
     assert_eq!(fences, Vec::from_iter(7 * 1024..8 * 1024));

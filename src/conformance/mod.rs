@@ -37,6 +37,9 @@ const LONG: Duration = Duration::from_secs(40);
 /// A lease that cases wait out. Not whole seconds, to catch a store that rounds down.
 const SHORT: Duration = Duration::from_millis(1500);
 
+/// How often a case may start, if it keeps stalling past its own leases.
+const RUNS: usize = 3;
+
 type Leftovers = Box<dyn Fn() -> LocalBoxFuture<'static, usize>>;
 
 /// The conformance cases, aimed at one backend.
@@ -120,12 +123,22 @@ impl Suite {
     }
 
     async fn run_case(&self, Case { name, run, .. }: &Case) -> Result<(), String> {
-        let world = World::new(&self.factory);
-        let outcome = AssertUnwindSafe(run(&world)).catch_unwind().await;
-        let hint = if world.a_lease_lapsed() { " (a lease ran out under the case)" } else { "" };
-        let outcome = outcome.and(AssertUnwindSafe(world.clean_up()).catch_unwind().await);
-        println!("{name} ... {}", if outcome.is_ok() { "ok" } else { "FAILED" });
-        outcome.map_err(|panic| format!("{name}: {}{hint}", message(&*panic)))
+        let mut runs = 0;
+        loop {
+            runs += 1;
+            let world = World::new(&self.factory);
+            let outcome = AssertUnwindSafe(run(&world)).catch_unwind().await;
+            let hint =
+                if world.a_lease_lapsed() { " (a lease ran out under the case)" } else { "" };
+            // The store kept its word, and the case did not keep its claims: that shows nothing.
+            let is_void = outcome.is_err() && world.renewed_too_late() && runs < RUNS;
+            let outcome = outcome.and(AssertUnwindSafe(world.clean_up()).catch_unwind().await);
+            if !is_void {
+                println!("{name} ... {}", if outcome.is_ok() { "ok" } else { "FAILED" });
+                return outcome.map_err(|panic| format!("{name}: {}{hint}", message(&*panic)));
+            }
+            println!("{name} ... starts over, since it renewed a claim too late");
+        }
     }
 }
 

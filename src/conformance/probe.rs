@@ -26,6 +26,7 @@ struct State {
     /// Each live claim, with the moment until which the store promised to keep it.
     promises: HashMap<ClaimId, (Op, Instant)>,
     lapsed: bool,
+    renewed_too_late: bool,
     names: Vec<String>,
 }
 
@@ -64,6 +65,11 @@ impl Probe {
         state.lapsed || state.is_overdue()
     }
 
+    /// Whether a claim was lost because its renewal came after the promised time.
+    pub(super) fn renewed_too_late(&self) -> bool {
+        self.state.lock().renewed_too_late
+    }
+
     /// The operations that would remove this instance's claims.
     pub(super) fn withdrawals(&self) -> Vec<Op> {
         let withdrawal =
@@ -92,7 +98,13 @@ impl Probe {
                 let (_, until) = state.promises.entry(op.claim).or_insert((op.clone(), sent));
                 *until = (*until).max(sent + valid_for);
             }
-            Ok(Reply::Absent | Reply::Mismatch { .. }) => drop(state.promises.remove(&op.claim)),
+            Ok(Reply::Absent | Reply::Mismatch { .. }) => {
+                let was_over = state
+                    .promises
+                    .remove(&op.claim)
+                    .is_some_and(|(_, until)| until <= Instant::now());
+                state.renewed_too_late |= was_over && op.action == Action::Renew;
+            }
             Err(_) => {}
         }
     }

@@ -78,6 +78,10 @@ impl<'a> World<'a> {
         self.probes.borrow().iter().any(Probe::a_lease_lapsed)
     }
 
+    pub(super) fn renewed_too_late(&self) -> bool {
+        self.probes.borrow().iter().any(Probe::renewed_too_late)
+    }
+
     /// Lets go of everything, and checks that each key ends up idle.
     pub(super) async fn clean_up(&self) {
         for client in self.clients.take() {

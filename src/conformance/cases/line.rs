@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
+
 use crate::{
     conformance::{
         client::{Client, renewal_as, with_action},
@@ -35,13 +37,13 @@ struct Line {
 impl Line {
     async fn new(world: &World<'_>, modes: &[Mode]) -> Self {
         let ((a, b), name) = (world.client_pair().await, world.name("key"));
-        let mut claims = Vec::new();
+        let mut line = Self { name, claims: Vec::new() };
         for (client, &mode) in [a, b].into_iter().cycle().zip(modes) {
-            let op = client.op(Action::Queue, &name, mode);
-            client.send(&op).await;
-            claims.push((client, op));
+            let op = client.op(Action::Queue, &line.name, mode);
+            tokio::join!(client.send(&op), line.renew());
+            line.claims.push((client, op));
         }
-        Self { name, claims }
+        line
     }
 
     fn client(&self) -> &Client {
@@ -53,12 +55,21 @@ impl Line {
         client.withdraw(&op).await;
     }
 
+    /// Whether each claim is granted. One after another, they would take longer than a waiting lease
+    /// on a slow store.
+    async fn renew(&self) -> Vec<bool> {
+        // From the back, so that asking first gains nothing.
+        let mut granted =
+            join_all(self.claims.iter().rev().map(|(client, op)| client.holds(op))).await;
+        granted.reverse();
+        granted
+    }
+
     /// Checks that the first `count` claims are granted, and that the rest wait.
     async fn expect_granted(&self, count: usize) {
-        // From the back, so that asking first gains nothing.
-        for (place, (client, op)) in self.claims.iter().enumerate().rev() {
-            let granted = client.holds(op).await;
-            assert_eq!(granted, place < count, "whether {:?} in place {place} is granted", op.mode);
+        for (place, granted) in self.renew().await.into_iter().enumerate() {
+            let mode = self.claims[place].1.mode;
+            assert_eq!(granted, place < count, "whether {mode:?} in place {place} is granted");
         }
         let seen = self.client().inspect(&self.name).await;
         assert_eq!((seen.holders.len(), seen.waiting), (count, self.claims.len() - count));

@@ -85,7 +85,7 @@ impl Row<'_> {
 
     /// Runs an entry without counting it, for a server that is slow until it has been used.
     pub fn rehearse(&mut self, entry: &Entry) -> Result<(), MissingFeature> {
-        entry.run(self.stores, self.options.run_length()).map(drop)
+        entry.run(self.stores, 3 * self.options.run_length()).map(drop)
     }
 
     /// Sets a measured value beside its goal, unless a contender that it needs was left out.

@@ -51,7 +51,7 @@ pub fn waiters(row: &mut Row, waiters: usize) -> Result<(), MissingFeature> {
         Entry::ours(Store::Redis, Link::Network, load).variant(name)
     });
     let [few, many] = entries.clone().map(|entry| entry.name);
-    let all = row.compare(1.5, entries)?;
+    let all = row.compare(3.0, entries)?;
     let cost = all.speed(Named(&few), Named(&many));
     row.target("Time per hand-off ÷ that with 100 waiters", cost, AtMost(1.25));
 

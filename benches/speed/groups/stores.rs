@@ -37,7 +37,7 @@ pub fn rows(rows: &mut Rows) {
                 if store == Store::ZooKeeper {
                     entries.iter().try_for_each(|entry| row.rehearse(entry))?;
                 }
-                let all = row.compare(1.3, entries)?;
+                let all = row.compare(2.0, entries)?;
                 let version = row.stores.site(store, Link::Loopback)?.version();
                 row.section.note(format!("The server's version is {version}."));
                 row.target("Throughput ÷ the store's own lock's", all.speed(Ours, Peers), goal);

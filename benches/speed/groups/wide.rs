@@ -111,7 +111,7 @@ fn hold_lengths(row: &mut Row) -> Outcome {
     let sleeping = |millis| of(Work::Sleep(Duration::from_millis(millis)), millis);
     pairs(row, 0.6, &[of(Work::Nothing, 0)], AtLeast(1.0))?;
     // Holds this long leave a lock little to win, and a window few of them to count.
-    pairs(row, 2.0, &[sleeping(50)], Goal::None)
+    pairs(row, 4.0, &[sleeping(50)], Goal::None)
 }
 
 fn long_keys(row: &mut Row) -> Outcome {

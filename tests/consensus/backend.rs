@@ -20,7 +20,7 @@ pub trait Backend: Deref<Target = Server> + Sized + 'static {
     async fn start() -> Self;
     async fn three() -> Vec<Self>;
     async fn is_leader(&self) -> bool;
-    /// How many keys or nodes there are under the default root.
+    /// How many keys or nodes there are under the default root, but for owners.
     async fn entries(&self) -> usize;
     async fn watches(&self) -> usize;
 
@@ -73,7 +73,7 @@ impl Backend for EtcdServer {
     }
 
     async fn entries(&self) -> usize {
-        let count = GetOptions::new().with_prefix().with_count_only();
+        let count = GetOptions::new().with_range("/tower-lock/owner/").with_count_only();
         self.client().await.get("/tower-lock/", Some(count)).await.unwrap().count() as usize
     }
 
@@ -106,7 +106,8 @@ impl Backend for ZooKeeperServer {
     }
 
     async fn entries(&self) -> usize {
-        self.client().await.count_descendants_number("/tower-lock").await.unwrap()
+        let children = self.client().await.list_children("/tower-lock").await.unwrap();
+        children.iter().filter(|child| !child.ends_with(".owner")).count()
     }
 
     async fn watches(&self) -> usize {

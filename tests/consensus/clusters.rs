@@ -38,6 +38,7 @@ async fn a_holder_and_the_rise_of_grants_survive_the_loss_of_the_leader<B: Backe
     let members = B::three().await;
     let url = B::url_of(members.iter().map(|member| member.address()));
     let (a, b) = (Instance::start::<B>(&url).await, Instance::start::<B>(&url).await);
+    assert!(a.store.guarantees().await.unwrap().concat().contains("1 of the 3 members"));
     let (claim, before) = a.take("key").await;
 
     leader(&members).await.kill();

@@ -2,6 +2,7 @@
 
 use std::{cell::Cell, slice, time::Duration};
 
+use futures_util::FutureExt;
 use tokio::{sync::mpsc::UnboundedReceiver, time::timeout};
 use tower_lock::store::{Action, ClaimId, InstanceId, Listener, Mode, Op, Reply, Signal, Store};
 
@@ -25,7 +26,8 @@ impl Instance {
     pub async fn with_default_lease<B: Backend>(url: &str, lease: Duration) -> Self {
         let (store, id) = (B::store(url).unwrap(), InstanceId(fastrand::u64(..)));
         let (listener, signals) = Listener::new(id, lease);
-        store.listen(listener).await;
+        // It signals from its first poll on. The rest writes notes for operators.
+        store.listen(listener).now_or_never();
         eventually("the store is healthy", async || match store.check().await {
             Err(error) if !error.is_transient() => panic!("{error}"),
             outcome => outcome.is_ok(),

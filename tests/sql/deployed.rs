@@ -78,7 +78,10 @@ async fn commits_that_wait_for_a_missing_standby_do_not_pile_up() {
     for url in [database.url(), database.url_at(pgbouncer.port())] {
         let client = Client::new(&url);
         client.store.check().await.unwrap();
+        let says = async |what| client.store.guarantees().await.unwrap().concat().contains(what);
+        assert!(says("No standby is synchronous").await);
         require_standby("gone").await;
+        eventually("the setting shows", async || says("failover to a synchronous").await).await;
         let give_up = async |_| timeout(Duration::from_millis(300), client.store.check()).await;
         eventually("a commit is stuck", async || {
             give_up(0).await.is_err() && database.number(stuck).await > 0

@@ -45,7 +45,7 @@ async fn conforms(url: String, database: Database) {
     let database = Rc::new(database);
     let rows = move || {
         let database = Rc::clone(&database);
-        async move { database.number("SELECT count(*) FROM tower_lock_keys").await as usize }
+        async move { database.keys().await as usize }
     };
     Suite::from_url(url).leftovers(rows).run().await;
 }

@@ -106,7 +106,9 @@ async fn a_mysql_server_that_may_lose_commits_is_refused_unless_accepted() {
     let refusal = Client::new(&database.url()).store.check().await.unwrap_err();
     assert!(refusal.to_string().contains("innodb_flush_log_at_trx_commit"), "{refusal}");
     assert!(!refusal.is_transient());
-    Client::new(&format!("{}&accept-lost-commits=true", database.url())).hold("key").await;
+    let accepting = Client::new(&format!("{}&accept-lost-commits=true", database.url()));
+    accepting.hold("key").await;
+    assert!(accepting.store.guarantees().await.unwrap()[0].contains("two holders"));
 }
 
 #[test]

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tower_lock::store::{Action, MAX_NAME_LEN, Reply};
+use tower_lock::{
+    Locker,
+    store::{Action, MAX_NAME_LEN, Reply},
+};
 
 use crate::{
     client::{Client, grant_of, with},
@@ -20,6 +23,7 @@ on_both_databases!(
     grants_rise_under_contention_while_the_clock_is_behind_the_counter,
     sessions_in_different_time_zones_agree_on_a_lease,
     expired_rows_are_swept_and_live_ones_stay,
+    an_owners_row_is_not_listed_and_is_swept_after_its_instance,
     uncontended_keys_take_one_round_trip_and_raise_the_counter,
 );
 
@@ -37,7 +41,7 @@ async fn names_that_differ_in_any_byte_are_different_keys(database: Database) {
     for name in &names {
         assert_eq!(client.send(Action::Try, &client.claim(name)).await, Reply::Absent);
     }
-    assert_eq!(database.number("SELECT count(*) FROM tower_lock_keys").await, names.len() as u64);
+    assert_eq!(database.keys().await, names.len() as u64);
 }
 
 /// With the counter far ahead, as after a clock was set back, the clock cannot hide a stale read.
@@ -90,7 +94,7 @@ async fn expired_rows_are_swept_and_live_ones_stay(database: Database) {
     }
     let mut alive = Client::new(&database.url());
     let (claim, grant) = alive.hold("alive").await;
-    let rows = async || database.number("SELECT count(*) FROM tower_lock_keys").await;
+    let rows = async || database.keys().await;
     assert_eq!(rows().await, 601);
 
     let _signals = alive.listen(Duration::from_secs(1));
@@ -118,7 +122,22 @@ async fn uncontended_keys_take_one_round_trip_and_raise_the_counter(database: Da
         assert!(std::mem::replace(&mut last, grant) < grant);
     }
     assert!(!asked_twice.has_fired());
-    assert_eq!(database.number("SELECT count(*) FROM tower_lock_keys").await, 2);
+    assert_eq!(database.keys().await, 2);
     assert_eq!(grant_of(client.send(Action::Renew, &held[0]).await), last);
     assert!(asked_twice.has_fired());
+}
+
+async fn an_owners_row_is_not_listed_and_is_swept_after_its_instance(database: Database) {
+    let locker = Locker::connect(&database.url()).await.unwrap();
+    let guard = locker.lock("key").await.unwrap();
+    let rows = async || database.number("SELECT count(*) FROM tower_lock_keys").await;
+    eventually("the owner has a row", async || rows().await == 2).await;
+    let mut other = Client::new(&database.url());
+    assert_eq!(other.store.list("", None, 9).await.unwrap().items, ["lock:key"]);
+    guard.release().await.unwrap();
+    locker.shutdown().await;
+
+    database.run("UPDATE tower_lock_keys SET expires = expires - 30000000").await;
+    let _signals = other.listen(Duration::from_secs(1));
+    eventually("the row is gone", async || rows().await == 0).await;
 }

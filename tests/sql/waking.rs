@@ -30,11 +30,14 @@ async fn a_poll_writes_nothing_while_the_lease_is_fresh(database: Database) {
 
 /// Queues a claim with the lease of the holder ahead of it, so that a slow test cannot outlast it.
 async fn place_with_long_lease(database: &Database, waiter: &Op) {
-    let claims = database.run("SELECT claims FROM tower_lock_keys").await.remove(0);
+    let claims =
+        database.run("SELECT claims FROM tower_lock_keys WHERE name = 'key'").await.remove(0);
     let holder = claims.lines().next().unwrap();
     let expires = holder.split(' ').nth(2).unwrap();
     let claims = format!("{holder}\n{} x {expires} -\n", waiter.claim);
-    database.run(&format!("UPDATE tower_lock_keys SET claims = '{claims}'")).await;
+    database
+        .run(&format!("UPDATE tower_lock_keys SET claims = '{claims}' WHERE name = 'key'"))
+        .await;
 }
 
 async fn will_wake(client: &Client, name: &str) -> bool {

@@ -161,7 +161,11 @@ impl<'a> Chaos<'a> {
                 drop(holder);
                 sleep(Duration::from_millis(20)).await;
                 clients.borrow_mut()[client].thaw();
-                let refused = async || resource.has_refused_write(key, fence);
+                let refused = async || {
+                    let status = clients.borrow_mut()[client].child.try_wait().unwrap();
+                    assert_eq!(status, None, "a thawed client ended");
+                    resource.has_refused_write(key, fence)
+                };
                 eventually("the thawed holder's write is refused", refused).await;
             })
             .fault("kill client", async |_| {

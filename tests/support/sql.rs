@@ -98,6 +98,13 @@ impl Database {
         self.run(sql).await[0].parse().expect("the query gives a number")
     }
 
+    /// How many keys have a row. An owner's row has a name that starts above all text.
+    pub async fn keys(&self) -> u64 {
+        let above_text = if self.kind == Kind::Postgres { r"'\xff'" } else { "x'ff'" };
+        self.number(&format!("SELECT count(*) FROM tower_lock_keys WHERE name < {above_text}"))
+            .await
+    }
+
     /// Crashes the server, starts it again and waits until it has recovered.
     pub async fn restart(&self) {
         self.crash();

@@ -42,9 +42,9 @@ async fn a_holder_shows_its_owner_and_its_age(world: &World<'_>) {
     let (asked_at, least) = (Instant::now(), Duration::from_millis(300));
     let _guard = a.lock("key").await.expect("the key is free");
     sleep(least).await;
-    eventually("the holder shows its owner", async || {
+    eventually("the holder shows its owner and its age", async || {
         let report = b.describe("key").await.expect("the store answers");
-        let held_for = report.holders[0].held_for.expect("the store knows the holder's age");
+        let Some(held_for) = report.holders[0].held_for else { return false };
         assert!((least / 2..asked_at.elapsed() + least).contains(&held_for), "{held_for:?}");
         report.holders[0].owner.as_ref() == Some(&a.owner)
     })

@@ -2,18 +2,19 @@
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use futures_util::future::try_join_all;
+use futures_util::future::{try_join, try_join_all};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{
     Change, Node, Nodes, Step, holders,
+    note::Note,
     standings::{Standings, Verdict},
 };
 use crate::store::{
-    Action, Capabilities, ClaimId, Holder, Inspection, Listener, Mode, Op, Reply, Signal, Store,
-    StoreError, async_trait,
-    plumbing::{Ended, keep_subscribed, trial},
+    Action, Capabilities, ClaimId, Holder, HolderReport, Inspection, KeyReport, Listener, Mode, Op,
+    Page, Reply, Signal, Store, StoreError, async_trait,
+    plumbing::{Ended, Notes, keep_subscribed, trial},
 };
 
 /// How often a followed line is checked for waiters. It outlives a turn, so a hot key keeps its
@@ -25,6 +26,7 @@ type Replies = Vec<Result<Reply, StoreError>>;
 pub(in crate::store) struct Lines<N> {
     pub nodes: Arc<N>,
     standings: Arc<Mutex<Standings>>,
+    notes: Notes,
 }
 
 #[async_trait]
@@ -33,6 +35,7 @@ impl<N: Nodes> Store for Lines<N> {
         Capabilities {
             max_batch: N::MAX_STEPS,
             max_in_flight: N::MAX_IN_FLIGHT,
+            reports: true,
             ..Capabilities::default()
         }
     }
@@ -42,6 +45,7 @@ impl<N: Nodes> Store for Lines<N> {
     }
 
     async fn apply(&self, mut batch: &[Op]) -> Result<Replies, StoreError> {
+        self.notes.cover(batch);
         let handed_over = Instant::now();
         let mut replies = Vec::with_capacity(batch.len());
         while !batch.is_empty() {
@@ -56,17 +60,58 @@ impl<N: Nodes> Store for Lines<N> {
 
     async fn listen(&self, listener: Listener) {
         self.nodes.note_lease(listener.lease());
-        self.standings.lock().listeners.add(listener);
+        self.standings.lock().listeners.add(listener.clone());
+        let instance = listener.instance();
+        let compose = || {
+            let grants = self.standings.lock().grants_of(instance);
+            Note::write(listener.owner(), grants)
+        };
+        self.notes.keep_written(compose, |note| self.nodes.write_note(instance, note)).await;
     }
 
     async fn inspect(&self, name: &str) -> Result<Inspection, StoreError> {
+        self.describe(name).await.map(Inspection::from)
+    }
+
+    async fn describe(&self, name: &str) -> Result<KeyReport, StoreError> {
         let line = self.nodes.read(name).await?;
         let describe = |&Node { claim, mode, .. }: &Node| async move {
-            let lease_left = self.nodes.lease_left(name, claim).await?;
-            Ok::<_, StoreError>(Holder { instance: Some(claim.instance), mode, lease_left })
+            let (lease_left, note) =
+                try_join(self.nodes.lease_left(name, claim), self.nodes.read_note(claim.instance))
+                    .await?;
+            let note = note.and_then(|json| Note::read(&json));
+            Ok::<_, StoreError>(HolderReport {
+                holder: Holder { instance: Some(claim.instance), mode, lease_left },
+                owner: note.as_ref().map(Note::owner),
+                held_for: note.and_then(|note| note.age_of(claim)),
+            })
         };
         let holders = try_join_all(holders(&line).iter().map(describe)).await?;
-        Ok(Inspection { waiting: line.len() - holders.len(), holders })
+        Ok(KeyReport { name: name.into(), waiting: line.len() - holders.len(), holders })
+    }
+
+    async fn list(
+        &self,
+        prefix: &str,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<String>, StoreError> {
+        self.nodes.list(prefix, cursor, limit.max(1)).await
+    }
+
+    async fn guarantees(&self) -> Result<Vec<String>, StoreError> {
+        let members = self.nodes.members().await?;
+        let availability = match members.saturating_sub(1) / 2 {
+            0 => "Locks are unavailable while any member is down. Three survive the loss of one."
+                .into(),
+            spare => format!("Locks go on with up to {spare} of the {members} members down."),
+        };
+        Ok(vec![
+            "A quorum commits every grant, so no crash or failover gives a key two holders.".into(),
+            availability,
+            "A restored snapshot sets fences back: stop all instances, and set `fence_floor`."
+                .into(),
+        ])
     }
 
     async fn force_release(&self, name: &str) -> Result<usize, StoreError> {
@@ -81,7 +126,7 @@ impl<N: Nodes> Store for Lines<N> {
 
 impl<N: Nodes> Lines<N> {
     pub fn new(nodes: Arc<N>, standings: Arc<Mutex<Standings>>) -> Self {
-        Self { nodes, standings }
+        Self { nodes, standings, notes: Notes::default() }
     }
 
     /// Runs rounds until each operation has its reply. Most need one.

@@ -7,6 +7,7 @@
 
 mod cluster;
 mod lines;
+mod note;
 mod standings;
 
 use std::{collections::HashMap, time::Duration};
@@ -16,7 +17,7 @@ use tokio::time::Instant;
 #[cfg(feature = "zookeeper")]
 pub(super) use self::lines::withdrawal;
 pub(super) use self::{cluster::Cluster, lines::Lines, standings::Standings};
-use super::{ClaimId, Mode, Op, StoreError, async_trait};
+use super::{ClaimId, InstanceId, Mode, Op, Page, StoreError, async_trait};
 
 /// The nodes of one store.
 #[async_trait]
@@ -40,6 +41,22 @@ pub(super) trait Nodes: Send + Sync + 'static {
     async fn lease_left(&self, _name: &str, _: ClaimId) -> Result<Option<Duration>, StoreError> {
         Ok(None)
     }
+
+    /// As [`Store::list`](super::Store::list).
+    async fn list(
+        &self,
+        prefix: &str,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<String>, StoreError>;
+
+    /// Keeps an instance's note until that instance has been gone for a while.
+    async fn write_note(&self, instance: InstanceId, note: String) -> Result<(), StoreError>;
+
+    async fn read_note(&self, instance: InstanceId) -> Result<Option<Vec<u8>>, StoreError>;
+
+    /// How many servers vote.
+    async fn members(&self) -> Result<usize, StoreError>;
 
     /// Learns a locker's default lease.
     fn note_lease(&self, _lease: Duration) {}

@@ -2,13 +2,15 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use tokio::time::Instant;
 
 use super::{Change, Kept, Node, Step, holders};
-use crate::store::{Action, ClaimId, Op, Reply, Signal, StoreError, plumbing::Listeners};
+use crate::store::{
+    Action, ClaimId, InstanceId, Op, Reply, Signal, StoreError, plumbing::Listeners,
+};
 
 /// Waiters on further keys are left to the locker's retries.
 const MAX_FOLLOWED: usize = 1024;
@@ -32,7 +34,7 @@ pub(in crate::store) struct Standings {
 struct Standing {
     place: u64,
     grant: u64,
-    granted: bool,
+    granted_at: Option<SystemTime>,
     until: Instant,
     until_if_granted: Instant,
 }
@@ -65,7 +67,7 @@ impl Standings {
             return Step { op, change: Change::Place, granted: false };
         }
         let change = Change::Extend(known.map(|known| known.until));
-        Step { op, change, granted: known.is_some_and(|known| known.granted) }
+        Step { op, change, granted: known.is_some_and(|known| known.granted_at.is_some()) }
     }
 
     /// Decides what follows from a step that left its claim in this line, or nowhere.
@@ -90,7 +92,7 @@ impl Standings {
         let known = self.placed.get(&op.claim).filter(|known| known.place == kept.node.place);
         let followed = self.followed.get(op.name()).map_or(&[][..], |followed| &followed.line);
         // A watch can be ahead of a reply.
-        let granted = known.is_some_and(|known| known.granted)
+        let granted = known.is_some_and(|known| known.granted_at.is_some())
             || holders(line).contains(&kept.node)
             || holders(followed).contains(&kept.node);
 
@@ -108,12 +110,14 @@ impl Standings {
             return Err(StoreError::permanent("the store's counter has outgrown a 64-bit fence"));
         }
         let until = known.map_or(kept.until, |known| known.until.max(kept.until));
+        let granted_at =
+            known.and_then(|it| it.granted_at).or_else(|| granted.then(SystemTime::now));
         self.placed.insert(
             op.claim,
             Standing {
                 place: kept.node.place,
                 grant,
-                granted,
+                granted_at,
                 until,
                 until_if_granted: kept.until_if_granted,
             },
@@ -148,9 +152,9 @@ impl Standings {
         for &Node { claim, place, .. } in holders(line) {
             if let Some(known) = self.placed.get_mut(&claim)
                 && known.place == place
-                && !known.granted
+                && known.granted_at.is_none()
             {
-                known.granted = true;
+                known.granted_at = Some(SystemTime::now());
                 // Past its validity the node may be gone, and that news still on its way.
                 let (now, grant) = (Instant::now(), known.grant);
                 let signal = if known.until <= now {
@@ -177,6 +181,13 @@ impl Standings {
     #[cfg(feature = "zookeeper")]
     pub fn is_promised(&self, claim: ClaimId) -> bool {
         self.placed.get(&claim).is_some_and(|known| known.until > Instant::now())
+    }
+
+    /// An instance's live grants, each with the time when it learnt of it.
+    pub fn grants_of(&self, instance: InstanceId) -> Vec<(SystemTime, ClaimId)> {
+        let now = Instant::now();
+        let live = self.placed.iter().filter(|(id, it)| id.instance == instance && it.until > now);
+        live.filter_map(|(&claim, known)| Some((known.granted_at?, claim))).collect()
     }
 
     pub fn signal(&self, claim: ClaimId, signal: Signal) {
@@ -223,7 +234,7 @@ impl Standings {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::{InstanceId, Listener, Mode};
+    use crate::store::{Listener, Mode};
 
     #[tokio::test(start_paused = true)]
     async fn news_of_a_grant_that_comes_after_the_lease_is_only_a_hint() {

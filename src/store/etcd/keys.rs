@@ -2,7 +2,7 @@
 
 use etcd_client::KeyValue;
 
-use crate::store::{ClaimId, Mode, consensus::Node};
+use crate::store::{ClaimId, InstanceId, Mode, consensus::Node};
 
 /// The claims of one transaction share a revision, and the number of the step orders them.
 const PLACES_PER_REVISION: u64 = 64;
@@ -10,6 +10,16 @@ const PLACES_PER_REVISION: u64 = 64;
 /// With the length in front, no name's prefix is the start of another's.
 pub(super) fn prefix(root: &str, name: &str) -> String {
     format!("{root}/{}:{name}/", name.len())
+}
+
+/// The name in a claim's key, which is given without the root and its slash.
+pub(super) fn name(key: &str) -> Option<&str> {
+    let (length, rest) = key.split_once(':')?;
+    rest.rsplit_once('/').map(|(name, _)| name).filter(|name| length.parse() == Ok(name.len()))
+}
+
+pub(super) fn note(root: &str, instance: InstanceId) -> String {
+    format!("{root}/owner/{instance}")
 }
 
 /// The first key after all that start with `prefix`.

@@ -3,6 +3,7 @@
 mod connection;
 mod keys;
 mod leases;
+mod reports;
 mod writes;
 
 use std::{
@@ -21,7 +22,7 @@ use self::{
     leases::Leases,
 };
 use super::{
-    ClaimId, Credentials, StoreError, async_trait,
+    ClaimId, Credentials, InstanceId, Page, StoreError, async_trait,
     consensus::{Change, Cluster, Kept, Lines, Node, Nodes, Report, Round, Step},
     plumbing::{Link, forward_store},
 };
@@ -201,6 +202,31 @@ impl Nodes for Etcd {
             Ok(())
         };
         connection.abandoned.run_until_cancelled(following).await.unwrap_or(Ok(())).map_err(failed)
+    }
+
+    async fn list(
+        &self,
+        prefix: &str,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<String>, StoreError> {
+        self.list_names(prefix, cursor, limit).await
+    }
+
+    async fn write_note(&self, instance: InstanceId, note: String) -> Result<(), StoreError> {
+        self.put_note(instance, note).await
+    }
+
+    async fn read_note(&self, instance: InstanceId) -> Result<Option<Vec<u8>>, StoreError> {
+        let read =
+            self.connection().await?.get(keys::note(&self.cluster.root, instance), None).await?;
+        Ok(read.kvs().first().map(|kv| kv.value().to_vec()))
+    }
+
+    async fn members(&self) -> Result<usize, StoreError> {
+        let connection = self.connection().await?;
+        let list = connection.call(connection.client.cluster_client().member_list()).await?;
+        Ok(list.members().iter().filter(|member| !member.is_learner()).count())
     }
 
     async fn lease_left(&self, name: &str, claim: ClaimId) -> Result<Option<Duration>, StoreError> {

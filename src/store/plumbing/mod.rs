@@ -4,6 +4,7 @@
 mod forward;
 mod link;
 mod listeners;
+mod notes;
 mod subscription;
 #[cfg(feature = "_rustls")]
 pub(super) mod tls;
@@ -17,6 +18,7 @@ pub(super) use self::{
     forward::forward_store,
     link::{CONNECT_LIMIT, HEARTBEAT, LONGEST_QUIET, Link, connect_patiently},
     listeners::Listeners,
+    notes::{NOTE_LIFETIME, Notes},
     subscription::{Ended, keep_subscribed},
     trial::trial,
 };

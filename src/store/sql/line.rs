@@ -14,9 +14,18 @@ impl Name {
         if name.len() > MAX_NAME_LEN {
             return Err(StoreError::permanent(format!("a name is over {MAX_NAME_LEN} bytes long")));
         }
-        let digits = name.bytes().flat_map(|byte| [byte >> 4, byte & 0xf]);
-        Ok(Self(digits.map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)])).collect()))
+        Ok(Self(to_hex(name)))
     }
+}
+
+pub(super) fn to_hex(text: &str) -> String {
+    let digits = text.bytes().flat_map(|byte| [byte >> 4, byte & 0xf]);
+    digits.map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)])).collect()
+}
+
+pub(super) fn from_hex(digits: &str) -> Option<String> {
+    let byte = |at| u8::from_str_radix(digits.get(at..at + 2)?, 16).ok();
+    String::from_utf8((0..digits.len()).step_by(2).map(byte).collect::<Option<_>>()?).ok()
 }
 
 /// A key's row, as it was read.

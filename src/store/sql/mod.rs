@@ -17,6 +17,7 @@ mod mysql;
 mod operations;
 #[cfg(feature = "postgres")]
 mod postgres;
+mod reports;
 mod shortcut;
 mod table;
 mod url;

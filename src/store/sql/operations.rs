@@ -10,12 +10,14 @@ use super::{
     connections::SEATS,
     dialect::{Dialect, Failure},
     line::{Line, Name},
+    reports,
     shortcut::Shortcut,
     table::Table,
 };
 use crate::store::{
-    Action, Capabilities, Inspection, Ledger, Listener, Op, Reply, Store, StoreError, async_trait,
-    plumbing::{Listeners, trial},
+    Action, Capabilities, Inspection, KeyReport, Ledger, Listener, Op, Page, Reply, Store,
+    StoreError, async_trait,
+    plumbing::{Listeners, Notes, trial},
 };
 
 const MAX_BATCH: usize = 256;
@@ -23,6 +25,7 @@ const MAX_BATCH: usize = 256;
 pub(super) struct SqlStore<D: Dialect> {
     table: Table<D>,
     shortcut: Shortcut,
+    notes: Notes,
     /// The lockers that wake-ups are known to reach.
     subscribed: Listeners,
 }
@@ -30,7 +33,13 @@ pub(super) struct SqlStore<D: Dialect> {
 #[async_trait]
 impl<D: Dialect> Store for SqlStore<D> {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { max_batch: MAX_BATCH, max_in_flight: SEATS, ..Default::default() }
+        Capabilities {
+            max_batch: MAX_BATCH,
+            max_in_flight: SEATS,
+            lasting_claims: true,
+            reports: true,
+            ..Default::default()
+        }
     }
 
     async fn check(&self) -> Result<(), StoreError> {
@@ -38,6 +47,7 @@ impl<D: Dialect> Store for SqlStore<D> {
     }
 
     async fn apply(&self, batch: &[Op]) -> Result<Replies, StoreError> {
+        self.notes.cover(batch);
         let mut batch = Batch::new(batch);
         let will_wake =
             batch.ops.first().is_some_and(|op| self.subscribed.contains(op.claim.instance));
@@ -55,7 +65,12 @@ impl<D: Dialect> Store for SqlStore<D> {
 
     async fn listen(&self, listener: Listener) {
         let connections = &self.table.connections;
+        let (table, instance) = (&self.table, listener.instance());
+        let write_owner = |owner: String| async move {
+            reports::write_owner(table, instance, &owner).await.map_err(|failure| failure.error)
+        };
         tokio::join!(
+            self.notes.keep_written(|| listener.owner().into(), write_owner),
             D::pass_on_wake_ups(connections, &self.subscribed, &listener),
             connections.keep_alive(),
             self.keep_sweeping(listener.lease()),
@@ -68,6 +83,24 @@ impl<D: Dialect> Store for SqlStore<D> {
             Some((_, line)) => Ok(line.ledger()?.inspect(line.now)),
             None => Ok(Inspection::default()),
         }
+    }
+
+    async fn describe(&self, name: &str) -> Result<KeyReport, StoreError> {
+        reports::describe(&self.table, name).await.map_err(|failure| failure.error)
+    }
+
+    async fn list(
+        &self,
+        prefix: &str,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<String>, StoreError> {
+        reports::list(&self.table, prefix, cursor, limit).await.map_err(|failure| failure.error)
+    }
+
+    async fn guarantees(&self) -> Result<Vec<String>, StoreError> {
+        let rows = self.table.connections.query(&self.table.sql("guarantees", &[])).await;
+        Ok(rows.map_err(|failure| failure.error)?.concat())
     }
 
     async fn force_release(&self, name: &str) -> Result<usize, StoreError> {
@@ -87,6 +120,7 @@ impl<D: Dialect> SqlStore<D> {
         Self {
             table: Table::new(dialect),
             shortcut: Shortcut::default(),
+            notes: Notes::default(),
             subscribed: Listeners::default(),
         }
     }
@@ -96,9 +130,6 @@ impl<D: Dialect> SqlStore<D> {
     }
 
     async fn answer_polls(&self, batch: &mut Batch<'_>) -> Result<(), Failure> {
-        if batch.open_keys() == 0 {
-            return Ok(());
-        }
         for (name, line) in self.table.read(&batch.open_names()).await? {
             let Ok(ledger) = line.ledger() else { continue };
             let polls = batch.ops_on(&name).map(|op| poll(op, &line, &ledger));

@@ -39,13 +39,16 @@ impl<D: Dialect> Table<D> {
         &self,
         names: &BTreeSet<Name>,
     ) -> Result<BTreeMap<Name, Line>, Failure> {
-        let rows = self.query("read", &Self::list(names)).await?;
+        if names.is_empty() {
+            return Ok(BTreeMap::new());
+        }
+        let rows = self.query("read", &[&Self::list(names)]).await?;
         Ok(rows.into_iter().map(Line::parse).collect::<Result<_, _>>()?)
     }
 
     /// Finds up to `limit` keys whose claims have all ended.
     pub(super) async fn expired(&self, limit: usize) -> Result<BTreeSet<Name>, Failure> {
-        self.query("expired", &limit.to_string()).await.map(names_in)
+        self.query("expired", &[&limit.to_string()]).await.map(names_in)
     }
 
     /// Calls `change` with each key's ledger, the clock and the last grant number, and commits the
@@ -162,7 +165,7 @@ impl<D: Dialect> Table<D> {
     /// The keys whose rows someone else has locked.
     async fn locked_among(&self, names: &BTreeSet<Name>) -> Result<Vec<Name>, Failure> {
         let present = self.read(names).await?;
-        let unlocked = names_in(self.query("unlocked", &Self::list(names)).await?);
+        let unlocked = names_in(self.query("unlocked", &[&Self::list(names)]).await?);
         Ok(present.into_keys().filter(|name| !unlocked.contains(name)).collect())
     }
 
@@ -186,10 +189,11 @@ impl<D: Dialect> Table<D> {
         }
     }
 
-    /// Runs a statement that only reads. A table that is not there yet has no rows.
-    async fn query(&self, statement: &str, value: &str) -> Result<Rows, Failure> {
+    /// Runs one statement that is safe to repeat. A table that is not there yet has no rows.
+    pub(super) async fn query(&self, statement: &str, values: &[&str]) -> Result<Rows, Failure> {
         let rows = async {
-            let sql = self.sql(statement, &[&self.place().await?, value]);
+            let place = self.place().await?;
+            let sql = self.sql(statement, &[&[&*place], values].concat());
             self.connections.query(&self.sql("query", &[&sql])).await
         };
         match rows.await {

@@ -27,17 +27,24 @@ pub(super) async fn connect(
 ) -> Result<(Client, Instant), StoreError> {
     let timeout = timeout.clamp(SHORTEST_TIMEOUT, LONGEST_TIMEOUT);
     let usual_limit = SILENCE.min(timeout / 2);
+    let attempt = |limit: Duration| async move {
+        let began = Instant::now();
+        let client = connect_within(limit, cluster, login, timeout.max(2 * limit)).await?;
+        Ok::<_, StoreError>((client, began))
+    };
     let mut limit = usual_limit;
     loop {
-        let began = Instant::now();
-        match connect_within(limit, cluster, login, timeout.max(2 * limit)).await? {
-            // What took so long before was an outage.
-            Some(_) if limit > usual_limit && began.elapsed() < usual_limit / 2 => {
-                limit = usual_limit
+        match attempt(limit).await? {
+            (Some(client), began) if limit == usual_limit => return Ok((client, began)),
+            // What took so long may have been an outage, which is over now.
+            (Some(patient), began) => {
+                return Ok(match attempt(usual_limit).await {
+                    Ok((Some(usual), began)) => (usual, began),
+                    _ => (patient, began),
+                });
             }
-            Some(client) => return Ok((client, began)),
-            None if began.elapsed() >= limit => limit *= 2,
-            None => return Err(diagnose(cluster).await),
+            (None, began) if began.elapsed() >= limit => limit *= 2,
+            (None, _) => return Err(diagnose(cluster).await),
         }
     }
 }

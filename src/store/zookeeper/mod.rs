@@ -16,14 +16,14 @@ use std::{
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::{sync, task::JoinHandle, time::sleep};
-use zookeeper_client::{AddWatchMode, EventType};
+use zookeeper_client::{AddWatchMode, CreateMode, EventType};
 
 use self::{
     owned::Owned,
-    session::{Session, failed},
+    session::{Session, failed, or_absent},
 };
 use super::{
-    Credentials, StoreError, async_trait,
+    Credentials, InstanceId, Page, StoreError, async_trait,
     consensus::{Cluster, Lines, Node, Nodes, Report, Round, Standings, Step},
     plumbing::{Link, forward_store},
 };
@@ -196,6 +196,59 @@ impl Nodes for ZooKeeper {
                 line.extend((change.event_type != EventType::NodeDeleted).then_some(node));
             }
         }
+    }
+
+    /// Each page reads all of the root's children, and the cursor is one of them.
+    async fn list(
+        &self,
+        prefix: &str,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<String>, StoreError> {
+        let (session, root) = (self.session(false).await?, &self.cluster.root);
+        let (quorum, children) = (session.reach_quorum(), session.client.list_children(root));
+        quorum.await?;
+        let mut children = or_absent(children.await)?.unwrap_or_default();
+        children.retain(|child| {
+            let may_match = paths::name(child).is_none_or(|name| name.starts_with(prefix));
+            child.ends_with(".lock") && Some(child.as_str()) > cursor && may_match
+        });
+        children.sort_unstable();
+        children.truncate(limit);
+        let name = async |child: &String| match paths::name(child) {
+            Some(name) => Ok(Some(name)),
+            None => {
+                let read = or_absent(session.client.get_data(&format!("{root}/{child}")).await)?;
+                Ok::<_, StoreError>(read.and_then(|(data, _)| String::from_utf8(data).ok()))
+            }
+        };
+        let mut names = Vec::new();
+        for child in &children {
+            names.extend(name(child).await?.filter(|it| !it.is_empty() && it.starts_with(prefix)));
+        }
+        Ok(Page::new(names, Page::of_sorted(children, limit).next))
+    }
+
+    async fn write_note(&self, instance: InstanceId, note: String) -> Result<(), StoreError> {
+        let (session, path) =
+            (self.session(false).await?, paths::note(&self.cluster.root, instance));
+        if or_absent(session.client.set_data(&path, note.as_bytes(), None).await)?.is_none() {
+            let options = session.options(CreateMode::Ephemeral);
+            session.client.create(&path, note.as_bytes(), &options).await.map_err(failed)?;
+        }
+        Ok(())
+    }
+
+    async fn read_note(&self, instance: InstanceId) -> Result<Option<Vec<u8>>, StoreError> {
+        let (session, path) =
+            (self.session(false).await?, paths::note(&self.cluster.root, instance));
+        Ok(or_absent(session.client.get_data(&path).await)?.map(|(data, _)| data))
+    }
+
+    async fn members(&self) -> Result<usize, StoreError> {
+        let (config, _) = self.session(false).await?.client.get_config().await.map_err(failed)?;
+        // A lone server lists none.
+        Ok(String::from_utf8_lossy(&config).matches(":participant").count().max(1))
     }
 
     fn note_lease(&self, lease: Duration) {

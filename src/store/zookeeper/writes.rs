@@ -38,9 +38,10 @@ pub(super) fn create<'a>(
     with_directory: bool,
 ) -> Write<'a> {
     let Planned { step: Step { op, .. }, directory, stem } = planned;
-    let create = |path, mode| session.client.create(path, &[], &session.options(mode));
-    let directory_made = with_directory.then(|| create(directory, CreateMode::Container));
-    let created = create(stem, CreateMode::EphemeralSequential);
+    let create = |path, data, mode| session.client.create(path, data, &session.options(mode));
+    let directory_made = with_directory
+        .then(|| create(directory, paths::directory_data(op.name()), CreateMode::Container));
+    let created = create(stem, &[], CreateMode::EphemeralSequential);
     Box::pin(async move {
         if let Some(directory_made) = directory_made {
             match directory_made.await {
@@ -101,18 +102,20 @@ pub(super) async fn bundle(
     steps: &[(&Planned<'_>, Option<Created>)],
 ) -> Result<Option<Vec<Option<Created>>>, StoreError> {
     let mut writer = session.client.new_multi_writer();
-    let mut add = |Planned { directory, stem, .. }: &Planned, old: Option<Created>| {
+    let mut add = |Planned { step, directory, stem }: &Planned, old: Option<Created>| {
         if let Some(old) = old {
             writer.add_delete(&paths::path(directory, old.node), None)?;
             return writer.add_delete(directory, None);
         }
-        writer.add_create(directory, &[], &session.options(CreateMode::Container))?;
+        let data = paths::directory_data(step.op.name());
+        writer.add_create(directory, data, &session.options(CreateMode::Container))?;
         writer.add_create(stem, &[], &session.options(CreateMode::EphemeralSequential))
     };
     steps.iter().try_for_each(|&(planned, old)| add(planned, old)).map_err(failed)?;
     // In a transaction, older servers tell the zxid of a change of data but not of a creation.
     if let Some((planned, _)) = steps.iter().find(|(_, old)| old.is_none()) {
-        writer.add_set_data(&planned.directory, &[], None).map_err(failed)?;
+        let data = paths::directory_data(planned.step.op.name());
+        writer.add_set_data(&planned.directory, data, None).map_err(failed)?;
     }
     let zxid = match writer.commit().await.as_deref() {
         Ok([.., MultiWriteResult::SetData { stat }]) => stat.mzxid,

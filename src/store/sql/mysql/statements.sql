@@ -86,3 +86,19 @@ WHERE taken = 0;
 
 -- name: evict
 KILL CONNECTION $1;
+
+-- name: list
+SELECT LOWER(HEX(name)) FROM $1tower_lock_keys WHERE name >= $2 AND name < $3
+ORDER BY name LIMIT $4;
+
+-- name: owner
+INSERT INTO $1tower_lock_keys (name, claims, expires)
+VALUES ($2, '$3', TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) + $4)
+ON DUPLICATE KEY UPDATE claims = VALUES(claims), expires = VALUES(expires);
+
+-- name: guarantees
+SELECT IF(@@innodb_flush_log_at_trx_commit IN (0, 2) OR (@@log_bin AND @@sync_binlog <> 1),
+    'A crash can give a key two holders: set innodb_flush_log_at_trx_commit and sync_binlog to 1.',
+    'Locks survive a crash or restart of the database.'),
+'A failover to a replica that lags can give a key two holders.',
+'Leases follow the database''s clock: a jump forward ends them early.';

@@ -135,3 +135,21 @@ $2
 
 -- name: set_apart
 COMMENT ON TABLE tower_lock_keys IS 'Set apart by lock-schema';
+
+-- name: list
+SELECT encode(name, 'hex') FROM $1tower_lock_keys WHERE name >= $2 AND name < $3
+ORDER BY name LIMIT $4;
+
+-- name: owner
+INSERT INTO $1tower_lock_keys (name, claims, expires)
+VALUES ($2, '$3', (extract(epoch FROM now()) * 1000000)::bigint + $4)
+ON CONFLICT (name) DO UPDATE SET claims = excluded.claims, expires = excluded.expires;
+
+-- name: guarantees
+SELECT CASE current_setting('fsync')
+    WHEN 'on' THEN 'Locks survive a crash or restart of the database.'
+    ELSE 'A power cut can give a key two holders, since fsync is off.' END,
+CASE current_setting('synchronous_standby_names')
+    WHEN '' THEN 'No standby is synchronous, so a failover to one can give a key two holders.'
+    ELSE 'Locks survive a failover to a synchronous standby, and are unavailable without one.' END,
+'Leases follow the database''s clock: a jump forward ends them early.';

@@ -9,7 +9,7 @@ use crate::store::{
     sql::{
         connections::Connections,
         dialect::{Dialect, Failure, Rows},
-        line::Name,
+        line::to_hex,
     },
 };
 
@@ -29,7 +29,7 @@ pub(super) async fn create(connections: &Connections<Postgres>) -> Result<(), Fa
     let sets: Rows = sets.into_iter().filter(|row| row.len() > 1).collect();
     let found = choose(&sets, named)?;
     let wanted = match found.or(named) {
-        Some(schema) => Postgres::bytes(&Name::new(schema)?.0),
+        Some(schema) => Postgres::bytes(&to_hex(schema)),
         None => "NULL".into(),
     };
     let home = session.query(&sql("home", &[&wanted])).await?.concat();

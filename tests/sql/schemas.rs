@@ -94,3 +94,20 @@ async fn a_hold_in_the_first_releases_tables_still_excludes() {
     assert!(Client::new(&database.url()).hold("other").await.1 > end);
     assert_eq!(database.run(SCHEMAS).await, ["public"]);
 }
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_search_path_leads_to_the_same_tables_and_a_gateway_to_nothing() {
+    let database = Database::start(Kind::Postgres).await;
+    let gateway = "CREATE ROLE anon;
+        ALTER DEFAULT PRIVILEGES IN SCHEMA public GRANT ALL ON TABLES TO anon, PUBLIC";
+    database.run(gateway).await;
+    Client::new(&database.url()).hold("key").await;
+
+    database.run(&format!("RESET search_path; {}", PostgresStore::SCHEMA)).await;
+    assert_eq!(database.run(SCHEMAS).await, ["tower_lock"]);
+    assert_eq!(database.number("SELECT count(*) FROM public.tower_lock_keys").await, 1);
+    let open_to_it = "SELECT count(*) FROM pg_class WHERE relname LIKE 'tower_lock%'
+        AND has_table_privilege('anon', oid, 'SELECT, INSERT, UPDATE, DELETE')";
+    assert_eq!(database.number(open_to_it).await, 0);
+}

@@ -36,7 +36,7 @@ async fn instances_that_start_together_create_the_tables_once(database: Database
             clients.iter().map(async |client| client.send(Action::Try, &client.claim("key")).await);
         let replies = join_all(tries).await;
         assert_eq!(replies.iter().filter(|reply| **reply != Reply::Absent).count(), 1);
-        database.run("DROP TABLE tower_lock_keys, tower_lock_counter").await;
+        database.run("DROP TABLE tower_lock_keys, tower_lock_counter CASCADE").await;
     }
 }
 

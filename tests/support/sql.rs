@@ -83,7 +83,7 @@ impl Database {
     pub async fn session(&self) -> Session {
         let mut session = Session::open(&self.url()).await.expect("the administrator connects");
         if self.kind == Kind::Postgres {
-            session.run("SET search_path = public, tower_lock").await;
+            session.run("SET search_path = tower_lock, public").await;
         }
         session
     }

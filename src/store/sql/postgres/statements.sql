@@ -116,8 +116,11 @@ SELECT pg_advisory_xact_lock(8390055908409634659);
 
 -- name: home
 -- Where new tables go unless $1 says so, and whether that schema exists. REST gateways publish
--- `public`, so it is the last choice.
-SELECT home, EXISTS (SELECT FROM pg_namespace WHERE nspname = home)
+-- `public`, so it is the last choice. Then the schema, if any, that can take a signpost to them.
+SELECT home, EXISTS (SELECT FROM pg_namespace WHERE nspname = home),
+    coalesce((SELECT current_schema()::text WHERE current_schema() <> home
+        AND has_schema_privilege(current_schema(), 'CREATE')
+        AND coalesce(to_regclass('tower_lock_keys'), to_regclass('tower_lock_counter')) IS NULL), '')
 FROM coalesce(
     convert_from($1, 'UTF8'),
     (SELECT current_schema()::text FROM pg_settings WHERE name = 'search_path' AND (source = 'client'
@@ -153,3 +156,19 @@ CASE current_setting('synchronous_standby_names')
     WHEN '' THEN 'No standby is synchronous, so a failover to one can give a key two holders.'
     ELSE 'Locks survive a failover to a synchronous standby, and are unavailable without one.' END,
 'Leases follow the database''s clock: a jump forward ends them early.';
+
+-- name: signpost
+-- Whatever looks for the tables through search_path would create a second set, as a migration or an
+-- instance of format version 1 does. These views lead it to the first. Default privileges must not
+-- open them to a gateway.
+SET LOCAL search_path = $1;
+CREATE VIEW tower_lock_keys AS TABLE $2.tower_lock_keys;
+CREATE VIEW tower_lock_counter AS TABLE $2.tower_lock_counter;
+DO 'DECLARE role text; BEGIN
+    FOR role IN SELECT CASE grantee WHEN 0 THEN ''PUBLIC'' ELSE grantee::regrole::text END
+        FROM pg_class, aclexplode(relacl)
+        WHERE oid = ''tower_lock_keys''::regclass AND grantee <> relowner
+    LOOP
+        EXECUTE ''REVOKE ALL ON tower_lock_keys, tower_lock_counter FROM '' || role;
+    END LOOP;
+END';

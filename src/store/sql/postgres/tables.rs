@@ -37,8 +37,10 @@ pub(super) async fn create(connections: &Connections<Postgres>) -> Result<(), Fa
 
     let mut ending = if exists { String::new() } else { sql("create_schema", &[&schema]) };
     ending += &sql("create", &[&schema, Postgres::SCHEMA]);
-    if named.is_some() && found.is_none() {
-        ending += &sql("set_apart", &[]);
+    match (found, named, &*home[2]) {
+        (Some(_), ..) | (None, None, "") => {}
+        (None, Some(_), _) => ending += &sql("set_apart", &[]),
+        (None, None, current) => ending += &sql("signpost", &[&quoted(current), &schema]),
     }
     session.finish(&(ending + &sql("commit", &[]))).await
 }

@@ -46,7 +46,8 @@ use crate::{Key, Lease, Locker, Mode, Wait};
 /// 3. The handler runs while the lease is renewed. If the lock is lost, the handler is not polled
 ///    again, and the answer is a 500 that says that the outcome is unknown.
 /// 4. The lock is released when the handler returns, fails or panics. A response body that is still
-///    being produced keeps it until the body ends. A client that hangs up cuts neither short.
+///    being produced keeps it until the body ends. A client that hangs up cuts neither short,
+///    unless the body goes on for another 2 MiB.
 ///
 /// # Order among layers
 ///

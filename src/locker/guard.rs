@@ -38,7 +38,7 @@ impl Guard {
     /// the wake-up to the locker's own task.
     pub fn poll_lost(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if !self.watcher.as_ref().is_some_and(|watcher| watcher.will_wake(cx.waker())) {
-            self.held_keys().iter().for_each(|held| held.access.validity.wake_on_loss(cx.waker()));
+            self.wake_on_loss(Some(cx.waker()));
             self.watcher = Some(cx.waker().clone());
         }
         if self.is_held() { Poll::Pending } else { Poll::Ready(()) }
@@ -77,15 +77,25 @@ impl Guard {
         Ok(())
     }
 
+    fn wake_on_loss(&self, waker: Option<&Waker>) {
+        for held in self.held_keys() {
+            held.access.validity.wake_on_loss(self.identity(), waker);
+        }
+    }
+
     fn leave(&mut self, confirm: impl FnMut() -> Option<Confirm>) {
         if !self.hold.end() {
             return;
+        }
+        if self.watcher.is_some() {
+            self.wake_on_loss(None);
         }
         let left_at = HeldKey::leave_all(self.held_keys(), self.locker(), confirm);
         if let Some(entered_at) = self.entered_at {
             let held = left_at.unwrap_or_else(|| self.clock().now()) - entered_at;
             self.locker().engine().telemetry.meters(self.key().resource()).hold_ended(held);
         }
+        self.locker().engine().finish_releases_if_exiting();
     }
 }
 

@@ -204,7 +204,7 @@ impl Hold {
     /// # Errors
     ///
     /// [`Error::Lost`] if the hold is no longer held. [`Error::Upgrade`] if a key has been entered
-    /// more than once, since the other entries count on having it alone.
+    /// more than once, since the other entries count on having it alone, or if it is a reservation.
     pub fn downgrade(&self) -> Result<(), Error> {
         let _no_reentry = self.root().0.family.lock();
         let keys = &self.0.keys;
@@ -213,7 +213,7 @@ impl Hold {
         if !self.is_held() {
             return Err(Error::Lost);
         }
-        if reentered {
+        if reentered || keys.iter().any(|held| held.access.is_borrowed) {
             return Err(Error::Upgrade);
         }
         self.0.locker.engine().change(|table| keys.iter().for_each(|held| held.downgrade(table)));
@@ -274,6 +274,11 @@ impl Hold {
 
     pub(super) fn locker(&self) -> &Locker {
         &self.0.locker
+    }
+
+    /// Tells this hold from every other that is alive.
+    pub(super) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
     }
 
     pub(super) fn held_keys(&self) -> &HeldKeys {

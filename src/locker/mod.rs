@@ -44,6 +44,8 @@ pub use self::{
 use self::{engine::Engine, table::Table};
 use crate::store::{InstanceId, MemoryStore, Store, StoreError};
 
+/// Set in the instance of a reservation's claim, so that no ordinary claim's id works as a token.
+const NOT_A_LOCKER: u64 = 1 << 63;
 const DRAIN: Duration = Duration::from_secs(30);
 /// How long holders that were cut off at shutdown get to stop, so that their keys are released.
 const LAST_RELEASES: Duration = Duration::from_millis(250);
@@ -124,8 +126,7 @@ impl Locker {
 
     fn new(settings: Settings, store: Box<dyn Store>) -> Result<Self, Error> {
         settings.validate(&store.capabilities())?;
-        let instance =
-            InstanceId(getrandom::u64().expect("the system has no source of randomness"));
+        let instance = InstanceId(random() & !NOT_A_LOCKER);
         let engine = Engine::new(settings, instance, store)?;
         tracing::debug!(%instance, owner = engine.settings.owner, "made a locker");
         Ok(Self(Arc::new(Handle(engine))))
@@ -229,6 +230,10 @@ impl Locker {
     fn name_of(&self, key: &Key) -> SmolStr {
         key.name(&self.engine().settings.prefix)
     }
+}
+
+fn random() -> u64 {
+    getrandom::u64().expect("the system has no source of randomness")
 }
 
 impl fmt::Debug for Locker {

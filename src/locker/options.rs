@@ -5,8 +5,7 @@ use std::{ops::RangeInclusive, time::Duration};
 use super::{Error, clock::FOREVER};
 use crate::store::{Capabilities, Mode};
 
-const LEASES: RangeInclusive<Duration> =
-    Duration::from_millis(10)..=Duration::from_secs(7 * 24 * 60 * 60);
+const LEASES: RangeInclusive<Duration> = Duration::from_millis(10)..=Lease::LONGEST;
 
 /// Everything about a request for a lock but its keys. Start from
 /// [`Locker::options`](crate::Locker::options).
@@ -35,7 +34,7 @@ impl Options {
             "`max_hold` must be at least 1 ms"
         } else if self.lease.expected_hold == 0 {
             "`expected_hold` must be at least 1 ms"
-        } else if self.lease.kept_after() > *LEASES.end() {
+        } else if self.lease.kept_after() > Lease::LONGEST {
             "`keep_after` must be at most 7 days"
         } else if self.lease.kept_after > 0 && !store.lasting_claims {
             "`keep_after` needs a store whose locks can outlive an instance, and this one's cannot"
@@ -121,6 +120,8 @@ pub struct Lease {
 }
 
 impl Lease {
+    pub(super) const LONGEST: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+
     /// A lease that is renewed each third of its length, for as long as the hold lasts.
     pub fn renewing(length: Duration) -> Self {
         Self {

@@ -6,9 +6,13 @@
 
 use std::{fmt::Display, sync::Arc, time::Duration};
 
+use smol_str::SmolStr;
+use tokio::{sync::oneshot, time::sleep};
+
 use super::{
-    Error, Guard, Hold, Key, Lease, Locker,
+    Error, Guard, Hold, Key, Lease, Locker, NOT_A_LOCKER,
     held_key::{HeldKey, HeldKeys},
+    random,
 };
 use crate::store::{Action, ClaimId, FENCES_PER_GRANT, InstanceId, Mode, Op, Reply, StoreError};
 
@@ -42,7 +46,7 @@ pub struct Reservations {
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Reservation {
-    /// 32 random hexadecimal digits. Whoever has them can confirm or release the reservation.
+    /// 32 hexadecimal digits that cannot be guessed. Whoever has them can confirm or release the reservation.
     pub token: String,
     /// As [`Hold::fence`]. The hold that confirms the reservation has the same.
     pub fence: i64,
@@ -84,27 +88,23 @@ impl Reservations {
     ///
     /// If the future is dropped, the key may stay reserved for `time`, as when a token is lost.
     pub async fn reserve(&self, id: impl Display, time: Duration) -> Result<Reservation, Error> {
-        let random = || getrandom::u64().expect("the system has no source of randomness");
-        let reserved =
-            self.claim(id, ClaimId { instance: InstanceId(random()), serial: random() })?;
+        let first = self.claim(id, new_id())?;
         self.check_time(time)?;
-        if self.locker.engine().closed.is_cancelled() {
+        let engine = self.locker.engine();
+        if engine.closed.is_cancelled() {
             return Err(Error::ShuttingDown);
         }
-        match reserved.apply(Action::Try, time).await {
-            Ok(Reply::Granted { grant, .. }) => {
-                let fence = (grant * FENCES_PER_GRANT) as i64;
-                Ok(Reservation { token: reserved.id.to_string(), fence })
+        // A hold that has just ended here is no reason for a refusal.
+        let (name, give_up_at) = (first.name(), engine.clock.now() + engine.settings.store_timeout);
+        while engine.change(|table| table.is_releasing_key(&name) && table.now() < give_up_at) {
+            sleep(Duration::from_millis(1)).await;
+        }
+        match first.place(None, time).await {
+            // Under a new id, so that a late first try cannot revive a token that has been used.
+            Err(error) if is_transient(&error) => {
+                Reserved { id: new_id(), ..first.clone() }.place(Some(&first), time).await
             }
-            Ok(_) => Err(Error::Busy),
-            Err(error) => {
-                // It may have been placed all the same.
-                self.locker.engine().change(|table| {
-                    let name = self.locker.name_of(&reserved.key);
-                    table.disown(&name, self.resource, reserved.id, Lease::fixed(time));
-                });
-                Err(error)
-            }
+            outcome => outcome,
         }
     }
 
@@ -137,7 +137,9 @@ impl Reservations {
     /// and ends the reservation if the work returns `Ok`.
     ///
     /// The key is renewed while the work runs. If that fails, as when a card is declined, the
-    /// reservation stands for the rest of its time, and the token can be used again.
+    /// reservation stands for the rest of its time, and the token can be used again. So it can if this
+    /// instance dies, or is cut off for a lease, between the work and its end: record the token
+    /// with the sale, under a unique constraint.
     ///
     /// # Errors
     ///
@@ -156,19 +158,27 @@ impl Reservations {
     {
         let reserved = self.find(id, token)?;
         let alone = reserved.sole_use();
+        let (tell, mut told) = oneshot::channel();
         let confirm = async move |outer: Hold| {
             let outcome = reserved.take_over(outer.clone()).await?.run(work).await?;
-            // The work is done, so its token must not work again before the store has heard.
-            while outcome.is_ok() && reserved.withdraw().await.is_err() {
-                tokio::time::sleep(RETRY_PAUSE).await;
+            let spent = outcome.is_ok().then(|| Spent(Some(reserved)));
+            let _ = tell.send(outcome);
+            // Nobody else gets to use the token before the store has heard that it is spent.
+            if let Some(spent) = spent {
+                spent.withdraw().await;
             }
-            Ok(outcome)
+            Ok(())
         };
-        alone.run(confirm).await?
+        let ended = alone.run(confirm).await.and_then(|ended| ended);
+        told.try_recv().map_err(|_| ended.expect_err("the work has told its outcome"))
     }
 
     fn find(&self, id: impl Display, token: &str) -> Result<Reserved, Error> {
-        self.claim(id, token.trim().parse().map_err(|_| Error::StaleToken)?)
+        let claim = token.trim().parse::<ClaimId>().ok();
+        self.claim(
+            id,
+            claim.filter(|it| it.instance.0 & NOT_A_LOCKER != 0).ok_or(Error::StaleToken)?,
+        )
     }
 
     fn claim(&self, id: impl Display, claim: ClaimId) -> Result<Reserved, Error> {
@@ -198,7 +208,7 @@ impl Reserved {
         let (engine, lease) = (self.locker.engine(), self.lease());
         let sent_at = engine.clock.now();
         let reply = self.renew(lease.length()).await?;
-        let name = self.locker.name_of(&self.key);
+        let name = self.name();
         let (access, now) = engine.change(|table| {
             (table.borrow(&name, self.key.resource(), self.id, lease, sent_at, reply), table.now())
         });
@@ -220,22 +230,80 @@ impl Reserved {
         self.apply(Action::Withdraw, self.lease().length()).await.map(drop)
     }
 
+    async fn place(&self, instead_of: Option<&Self>, time: Duration) -> Result<Reservation, Error> {
+        let earlier = instead_of.map(|earlier| earlier.op(Action::Withdraw, time));
+        match self.send(earlier.into_iter().chain([self.op(Action::Try, time)]).collect()).await {
+            Ok(Reply::Granted { grant, .. }) => {
+                let fence = (grant * FENCES_PER_GRANT) as i64;
+                Ok(Reservation { token: self.id.to_string(), fence })
+            }
+            Ok(_) => Err(Error::Busy),
+            Err(error) => {
+                // It may have been placed all the same.
+                self.disown(time);
+                Err(error)
+            }
+        }
+    }
+
+    /// Has the locker withdraw the claim, trying for up to `time`.
+    fn disown(&self, time: Duration) {
+        let (name, resource, lease) = (self.name(), self.key.resource(), Lease::fixed(time));
+        self.locker.engine().change(|table| table.disown(&name, resource, self.id, lease));
+    }
+
     async fn apply(&self, action: Action, time: Duration) -> Result<Reply, Error> {
-        let (name, lease) = (self.locker.name_of(&self.key), Lease::fixed(time).length());
-        let op = Op::named(action, name, self.id, Mode::Exclusive, lease);
-        let once = || {
-            let batch = [op.clone()];
-            self.locker.call_store(async move |engine| {
-                let reply = engine.store.apply(&batch).await?.pop();
-                reply.unwrap_or_else(|| Err(StoreError::permanent("replies are missing")))
-            })
-        };
-        match once().await {
+        match self.send(vec![self.op(action, time)]).await {
             // A first failure may only be a connection that had gone stale.
-            Err(Error::Unavailable(failure)) if failure.is_transient() => once().await,
+            Err(error) if is_transient(&error) => self.send(vec![self.op(action, time)]).await,
             outcome => outcome,
         }
     }
+
+    /// Returns the reply to the last operation.
+    async fn send(&self, batch: Vec<Op>) -> Result<Reply, Error> {
+        let call = self.locker.call_store(async move |engine| {
+            let reply = engine.store.apply(&batch).await?.pop();
+            reply.unwrap_or_else(|| Err(StoreError::permanent("replies are missing")))
+        });
+        call.await
+    }
+
+    fn op(&self, action: Action, time: Duration) -> Op {
+        Op::named(action, self.name(), self.id, Mode::Exclusive, Lease::fixed(time).length())
+    }
+
+    fn name(&self) -> SmolStr {
+        self.locker.name_of(&self.key)
+    }
+}
+
+/// A reservation whose work is done. Dropped before it is withdrawn, it leaves that to the locker.
+struct Spent(Option<Reserved>);
+
+impl Spent {
+    async fn withdraw(mut self) {
+        while let Some(reserved) = &self.0 {
+            match reserved.withdraw().await {
+                Ok(()) => self.0 = None,
+                Err(_) => sleep(RETRY_PAUSE).await,
+            }
+        }
+    }
+}
+
+impl Drop for Spent {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|reserved| reserved.disown(Lease::LONGEST));
+    }
+}
+
+fn new_id() -> ClaimId {
+    ClaimId { instance: InstanceId(random() | NOT_A_LOCKER), serial: random() }
+}
+
+fn is_transient(error: &Error) -> bool {
+    matches!(error, Error::Unavailable(failure) if failure.is_transient())
 }
 
 /// Leaves out the token.

@@ -19,8 +19,8 @@ const LOST: u64 = 0;
 pub(super) struct Validity {
     /// A [`Moment`], or `LOST`.
     deadline: AtomicU64,
-    /// The tasks that poll guards. They are never removed, since one claim has only so many.
-    guards: Mutex<SmallVec<[Waker; 1]>>,
+    /// The tasks that poll guards, by guard.
+    guards: Mutex<SmallVec<[(usize, Waker); 1]>>,
     ended: Notify,
 }
 
@@ -49,15 +49,18 @@ impl Validity {
     pub fn announce(&self) {
         self.ended.notify_waiters();
         let guards = std::mem::take(&mut *self.guards.lock());
-        guards.into_iter().for_each(Waker::wake);
+        guards.into_iter().for_each(|(_, waker)| waker.wake());
     }
 
-    pub fn wake_on_loss(&self, waker: &Waker) {
+    /// Sets or removes the waker of the guard called `identity`.
+    pub fn wake_on_loss(&self, identity: usize, waker: Option<&Waker>) {
         let mut guards = self.guards.lock();
-        // Re-entries by one task would otherwise pile up.
-        if !guards.last().is_some_and(|last| last.will_wake(waker)) {
-            guards.push(waker.clone());
-        }
+        let known = guards.iter().rposition(|&(known, _)| known == identity);
+        let replaced = known.map(|position| guards.swap_remove(position));
+        guards.extend(waker.map(|waker| (identity, waker.clone())));
+        // A waker may own a guard.
+        drop(guards);
+        drop(replaced);
     }
 
     pub async fn lost(&self, clock: &Clock) {

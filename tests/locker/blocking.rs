@@ -99,11 +99,34 @@ fn deadlines_pass_while_the_runtime_that_made_the_locker_stands_still() {
 
 #[test]
 fn the_end_of_main_waits_for_a_release_even_if_the_locker_lives_on() {
-    let world = World::with_round_trip(ms(100));
-    let _kept_in_a_static = runtime(1).block_on(async {
-        let locker = world.locker();
-        drop(locker.lock("k").await.unwrap());
-        locker
-    });
-    assert_eq!(world.store.keys_in_use(), 0);
+    // The order in which a runtime drops its tasks goes by their ids.
+    for workers in [1, 2, 2, 2, 2, 2, 2, 2] {
+        let world = World::with_round_trip(ms(20));
+        let _kept_in_a_static = runtime(workers).block_on(async {
+            let locker = world.locker();
+            let (of_main, of_a_task) = tokio::join!(locker.lock("a"), locker.lock("b"));
+            tokio::spawn(async move { (std::future::pending::<()>().await, of_a_task) });
+            drop(of_main);
+            locker
+        });
+        assert_eq!(world.store.keys_in_use(), 0);
+    }
+}
+
+#[test]
+fn a_shutdown_does_not_wait_for_a_runtime_that_stands_still() {
+    let (idle, locker) = (runtime(1), Locker::memory());
+    idle.block_on(async { drop(locker.lock("k").await.unwrap()) });
+    let shutdown = async { tokio::time::timeout(10 * LEASE, locker.shutdown()).await };
+    assert!(runtime(1).block_on(shutdown).is_ok());
+}
+
+#[test]
+fn work_that_blocks_past_its_lease_before_its_first_poll_is_not_polled() {
+    let request = Locker::memory().lock("k").lease(Lease::fixed(ms(50)));
+    let outcome = runtime(1).block_on(request.run(|_| {
+        thread::sleep(ms(100));
+        async { panic!("polled after the loss") }
+    }));
+    assert!(matches!(outcome, Err::<(), _>(Error::Lost)));
 }

@@ -1,4 +1,10 @@
-use std::{panic::AssertUnwindSafe, thread, time::Duration};
+use std::{
+    panic::AssertUnwindSafe,
+    sync::Arc,
+    task::{Context, Wake, Waker},
+    thread,
+    time::Duration,
+};
 
 use futures_util::FutureExt;
 use tokio::{
@@ -137,4 +143,27 @@ async fn a_holder_hears_that_a_shutdown_has_begun() {
         drop(guard);
     });
     assert_eq!(start.elapsed(), ms(2));
+}
+
+/// A task that owns a guard.
+struct Task(#[expect(dead_code)] Guard);
+
+impl Wake for Task {
+    fn wake(self: Arc<Self>) {}
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waker_is_let_go_when_it_is_replaced_or_its_guard_ends() {
+    let locker = Locker::memory();
+    let outer = locker.lock("k").await.unwrap();
+    let task = async |key| Waker::from(Arc::new(Task(locker.try_lock(key).await.unwrap())));
+
+    let mut waiting = locker.lock("k").into_future();
+    for waker in [task("a").await, Waker::noop().clone()] {
+        assert!(waiting.poll_unpin(&mut Context::from_waker(&waker)).is_pending());
+    }
+    let mut again = outer.lock("k").await.unwrap();
+    assert!(again.poll_lost(&mut Context::from_waker(&task("a").await)).is_pending());
+    drop(again);
+    assert!(locker.try_lock("a").await.is_ok());
 }

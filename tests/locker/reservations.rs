@@ -124,3 +124,48 @@ async fn a_reservation_whose_reply_was_lost_does_not_block_its_seat() {
     world.delay_replies(ms(0));
     world.assert_idle().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_payment_just_before_a_long_outage_is_reported_and_its_token_is_spent_afterwards() {
+    let world = World::default();
+    let (seats, store) = (seats(&world), world.store.clone());
+    let token = seats.reserve(1, secs(600)).await.unwrap().token;
+    let pay_as_the_store_fails = async move |_| {
+        store.set_down(true);
+        Ok::<_, ()>("receipt")
+    };
+    assert!(matches!(seats.confirm(1, &token, pay_as_the_store_fails).await, Ok(Ok("receipt"))));
+    sleep(secs(30)).await;
+    world.store.set_down(false);
+    sleep(secs(2)).await;
+    assert!(matches!(seats.confirm(1, &token, pay).await, Err(Error::StaleToken)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_first_try_that_lands_late_does_not_revive_a_token() {
+    let world = World::default();
+    let seats = seats(&world);
+    world.delay_requests(secs(5));
+    let mend = async {
+        sleep(ms(1)).await;
+        world.delay_requests(ms(0));
+    };
+    let token = tokio::join!(seats.reserve(1, secs(600)), mend).0.unwrap().token;
+    seats.confirm(1, &token, pay).await.unwrap().unwrap();
+    sleep(secs(60)).await;
+    assert!(matches!(seats.confirm(1, &token, pay).await, Err(Error::StaleToken)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_ordinary_hold_has_no_token_and_is_not_in_the_way_once_it_has_ended() {
+    let locker = World::default().locker();
+    let seats = locker.reservations("seat").unwrap();
+    let guard = locker.lock(("seat", 1)).await.unwrap();
+    let first_claim = format!("{}{:016x}", locker.instance(), 1 << 28);
+    assert!(matches!(seats.release(1, &first_claim).await, Err(Error::StaleToken)));
+    drop(guard);
+    let token = seats.reserve(1, secs(60)).await.unwrap().token;
+
+    let downgrade = seats.confirm(1, &token, async |hold: Hold| hold.downgrade()).await;
+    assert!(matches!(downgrade, Ok(Err(Error::Upgrade))));
+}

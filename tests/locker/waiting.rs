@@ -198,14 +198,46 @@ async fn any_wait_gets_a_free_key_as_no_wait_does() {
 
 #[tokio::test(start_paused = true)]
 async fn a_short_wait_is_not_refused_because_of_a_release_on_its_way() {
+    for strict_order in [false, true] {
+        for keys in [&["a"][..], &["a", "b"]] {
+            let world = World::default();
+            let locker = world.locker();
+            let mut options = locker.options();
+            options.strict_order = strict_order;
+            for wait in [0, 1, 20, 0].map(ms) {
+                let guard = locker.lock_all(keys.to_vec()).options(options).wait(wait).await;
+                assert!(guard.is_ok(), "{options:?} {wait:?}: {guard:?}");
+                world.delay_requests(ms(100));
+                drop(guard);
+                sleep(ms(1)).await;
+                world.delay_requests(Duration::ZERO);
+            }
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_that_is_not_polled_keeps_its_key_for_only_a_lease_and_then_asks_again() {
     let world = World::default();
-    let locker = world.locker();
-    let guard = locker.lock("k").await.unwrap();
-    world.delay_requests(ms(50));
-    drop(guard);
-    sleep(ms(1)).await;
-    world.delay_requests(Duration::ZERO);
-    assert!(locker.lock("k").wait(ms(5)).await.is_ok());
+    let (here, there) = (world.locker(), world.locker());
+    let mut stuck = here.lock("k").into_future();
+    assert!((&mut stuck).now_or_never().is_none());
+    sleep(ms(10)).await;
+    there.lock("k").wait(secs(11)).await.unwrap().release().await.unwrap();
+    assert!(stuck.await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn tries_for_a_full_semaphore_end_although_one_of_them_has_failed() {
+    let store = World::default().store;
+    let locker = Settings::new().build(store.clone()).unwrap();
+    let ask = || locker.try_lock("k").permits(2).into_future();
+    let _full = (ask().await.unwrap(), ask().await.unwrap());
+    store.set_down(true);
+    let mut first = ask();
+    assert!((&mut first).now_or_never().is_none());
+    store.set_down(false);
+    assert!(matches!(tokio::join!(ask(), first), (Err(Error::Busy), Err(Error::Busy))));
 }
 
 #[tokio::test(start_paused = true)]

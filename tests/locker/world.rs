@@ -90,8 +90,13 @@ impl Store for World {
         self.batches.lock().unwrap().push(batch.iter().map(|op| op.action).collect());
         let delay = ms(1) + self.distance + *self.reply_delay.lock().unwrap();
         let on_its_way = ms(1) + self.distance + *self.request_delay.lock().unwrap();
-        sleep(on_its_way).await;
-        let replies = self.store.apply(batch).await;
+        // A message arrives whether or not anyone still waits for the answer.
+        let (store, batch) = (self.store.clone(), batch.to_vec());
+        let arrival = tokio::spawn(async move {
+            sleep(on_its_way).await;
+            store.apply(&batch).await
+        });
+        let replies = arrival.await.unwrap();
         sleep(delay).await;
         replies
     }

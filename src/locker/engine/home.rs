@@ -4,9 +4,8 @@
 //! driver, and with it every connection to the store, lives on a thread of the locker's own.
 
 use std::{
-    sync::{Arc, Weak, mpsc},
+    sync::mpsc,
     thread::{self, ThreadId},
-    time::{Duration, Instant},
 };
 
 use tokio::{
@@ -16,14 +15,10 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Dispatch, dispatcher, subscriber::NoSubscriber};
 
-use super::Engine;
 use crate::{
     locker::clock::{self, Clock},
     store::{Capabilities, StoreError},
 };
-
-/// The longest that an exit is put off for releases that are on their way.
-const LAST_RELEASES: Duration = Duration::from_secs(1);
 
 pub(super) enum Home {
     /// The thread ends when this is dropped.
@@ -79,6 +74,11 @@ impl Home {
         }
     }
 
+    /// Whether the driver goes on while the calling thread waits for it.
+    pub fn is_elsewhere(&self) -> bool {
+        matches!(self, Self::Own { thread, .. } if *thread != thread::current().id())
+    }
+
     pub async fn let_others_run(&self) {
         if let Self::Borrowed = self {
             tokio::task::yield_now().await;
@@ -96,47 +96,4 @@ pub(super) fn spawn_thread(
         work();
     })?;
     Ok(thread.thread().clone())
-}
-
-/// Waits for releases when it is dropped.
-struct ExitWatch(Weak<Engine>);
-
-impl Engine {
-    /// Blocks until the releases that are on their way have been answered, since the process may be
-    /// about to exit.
-    pub fn finish_releases(&self) {
-        if !matches!(self.home, Home::Own { thread, .. } if thread != thread::current().id()) {
-            return;
-        }
-        let give_up_at = Instant::now() + self.settings.store_timeout.min(LAST_RELEASES);
-        while self.state.lock().table.is_releasing() && Instant::now() < give_up_at {
-            thread::sleep(Duration::from_micros(200));
-        }
-    }
-
-    /// Has the end of the caller's runtime [finish the releases](Self::finish_releases), for a
-    /// locker that is never dropped.
-    pub(super) fn release_on_exit(self: &Arc<Self>) {
-        if let (Home::Own { .. }, Ok(runtime)) = (&self.home, Handle::try_current()) {
-            let (mut watch, closed) = (ExitWatch(Arc::downgrade(self)), self.closed.clone());
-            runtime.spawn(async move {
-                closed.cancelled().await;
-                watch.cancel();
-            });
-        }
-    }
-}
-
-impl ExitWatch {
-    fn cancel(&mut self) {
-        self.0 = Weak::new();
-    }
-}
-
-impl Drop for ExitWatch {
-    fn drop(&mut self) {
-        if let Some(engine) = self.0.upgrade() {
-            engine.finish_releases();
-        }
-    }
 }

@@ -3,11 +3,12 @@
 
 mod backstop;
 mod driver;
+mod exit;
 mod home;
 
 use std::{
     panic::AssertUnwindSafe,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     task::{Poll, Waker},
     time::Duration,
 };
@@ -17,7 +18,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use self::{backstop::Backstop, driver::Activity, home::Home};
+use self::{backstop::Backstop, driver::Activity, exit::Exit, home::Home};
 use super::{
     Error, Settings,
     clock::{Clock, Moment},
@@ -37,7 +38,9 @@ pub(super) struct Engine {
     pub closed: CancellationToken,
     state: Mutex<State>,
     work: Notify,
+    /// The table has finished, or the driver has stopped.
     stopped: Notify,
+    exit: OnceLock<Exit>,
     // Last, so that its runtime outlives the store.
     home: Home,
 }
@@ -69,11 +72,12 @@ impl Engine {
             state: Mutex::new(state),
             work: Notify::new(),
             stopped: Notify::new(),
+            exit: OnceLock::new(),
             home,
         });
         if !capabilities.immediate {
             engine.start()?;
-            engine.release_on_exit();
+            engine.watch_for_exit();
         }
         Ok(engine)
     }
@@ -130,7 +134,7 @@ impl Engine {
     pub async fn finished(self: &Arc<Self>) {
         loop {
             let stopped = self.stopped.notified();
-            if self.start().is_err() || self.state.lock().driver == Activity::Stopped {
+            if self.start().is_err() || self.state.lock().table.is_finished() {
                 return;
             }
             stopped.await;
@@ -161,11 +165,14 @@ impl Engine {
         }
         let wakes_driver = driver.wake_if_needed(table);
         backstop.wake_if_needed(table);
-        let effects = table.take_effects();
+        let (effects, is_finished) = (table.take_effects(), table.is_finished());
         drop(state);
 
         if wakes_driver {
             self.work.notify_one();
+        }
+        if is_finished {
+            self.stopped.notify_waiters();
         }
         if let Some(effects) = effects {
             self.carry_out(effects);

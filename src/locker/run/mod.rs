@@ -80,7 +80,8 @@ impl Acquire {
     /// # Cancel safety
     ///
     /// Dropped while it waits, it gives up its place. Dropped later, it leaves the work to finish
-    /// on a task, which is why that must own what it uses. See [`Run::cancel_on_drop`].
+    /// on a task of the Tokio runtime that polled it, which is why that must own what it uses.
+    /// Under another executor the work is dropped. See [`Run::cancel_on_drop`].
     pub fn run<F, Fut>(self, work: F) -> Run<F, Fut::Output>
     where
         F: FnOnce(Hold) -> Fut,
@@ -184,6 +185,11 @@ impl<W: Work> Run<W, W::Output> {
         }
         let work = self.work.take().expect("the work has not started");
         let work = scope::enter(&guard, Purpose::Serve, || work.start(&guard));
+        // Making the work may have blocked.
+        if !guard.is_held() {
+            cancel(work, guard);
+            return Poll::Ready(Err(Error::Lost));
+        }
         let (running, polled) = Running::start(work, guard, W::conclude, self.cancels_on_drop, cx);
         self.state = State::Running(running);
         polled

@@ -22,7 +22,7 @@ impl Table {
         loop {
             let index = self.claims.next_due()?;
             let queue = &self.queues[self.claims[index].queue];
-            let around = queue.surroundings(self.store_queues);
+            let around = self.queues.surroundings(self.claims[index].queue, self.store_queues);
             let Some(message) = self.claims.send(index, &around, self.now) else { continue };
             let claim = &self.claims[index].claim;
             let (name, lease) = (queue.name().clone(), claim.lease_to_ask(self.now));
@@ -110,7 +110,7 @@ impl Table {
     pub(super) fn add_claim(&mut self, queue: QueueIndex, claim: OwnClaim) -> ClaimIndex {
         let role = claim.role();
         let index = self.claims.insert(claim, queue);
-        self.queues[queue].on_new_role(index, Role::Gone, role);
+        self.queues.on_new_role(queue, index, Role::Gone, role);
         self.releasing += usize::from(role == Role::Releasing);
         self.schedule_claim(index);
         index
@@ -149,7 +149,7 @@ impl Table {
 
     fn on_new_role(&mut self, index: ClaimIndex, old: Role, new: Role) {
         let queue = self.claims[index].queue;
-        self.queues[queue].on_new_role(index, old, new);
+        self.queues.on_new_role(queue, index, old, new);
         self.queues.mark(queue);
         self.releasing -= usize::from(old == Role::Releasing);
         match new {

@@ -74,7 +74,7 @@ impl Table {
                 |which: fn(&KeyState) -> bool| request.keys().filter(|it| which(it.1)).count();
             let awaited = count(|key| matches!(key, KeyState::Awaited));
             assert!(awaited <= 1, "a set waits for two keys");
-            let is_parked = request.membership == Membership::Parked;
+            let is_parked = request.membership == Membership::Parked || request.is_stalled();
             assert!(
                 awaited == 1 || is_parked || count(|key| matches!(key, KeyState::Unasked)) == 0
             );
@@ -82,7 +82,7 @@ impl Table {
                 let mut higher = request.keys().skip(usize::from(awaited) + 1);
                 assert!(higher.all(|(_, key)| key.claim().is_none()), "sets could deadlock");
             }
-            let is_pending = !request.has_failed() && !request.has_every_key();
+            let is_pending = !request.has_failed() && !request.is_stalled();
             let has_timer = self.timers.due_at(Owner::Request(index)).is_some();
             assert!(has_timer || !is_pending, "a request would wait for ever");
             queued += count(KeyState::is_queued);

@@ -25,12 +25,18 @@ impl Table {
         let (fence, validity) = claim.admit(Mode::Exclusive);
         claim.start_hold(false, now);
         let claim = Some(self.add_outside_claim(name, resource, claim)?);
-        Some(Access { claim, fence, validity })
+        Some(Access { claim, fence, is_borrowed: true, validity })
     }
 
     /// Withdraws a claim that the store may or may not have.
     pub fn disown(&mut self, name: &SmolStr, resource: &'static str, id: ClaimId, lease: Lease) {
         self.add_outside_claim(name, resource, OwnClaim::unwanted(id, lease, self.now));
+    }
+
+    /// Whether a withdrawal of this key is unanswered.
+    pub fn is_releasing_key(&self, name: &str) -> bool {
+        let around = |queue| self.queues.surroundings(queue, self.store_queues);
+        self.queues.find(name).is_some_and(|queue| !around(queue).is_quiet())
     }
 
     fn add_outside_claim(

@@ -5,7 +5,7 @@
 //! a place of its own in the store.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeSet, VecDeque},
     hash::{BuildHasher, RandomState},
     ops,
 };
@@ -34,6 +34,7 @@ pub(super) struct Queue {
     /// The granted exclusive claim. While there is one, the queue asks for no other.
     exclusive: Option<ClaimIndex>,
     changes_of_terms: u8,
+    /// Counted in the common queue, for the private ones too.
     withdrawals_begun: u32,
     withdrawals_answered: u32,
     /// Requests, claims and private queues that refer to this one. It ends with the last.
@@ -56,6 +57,8 @@ pub(super) struct Queues {
     by_name: HashTable<QueueIndex>,
     hasher: RandomState,
     marked: VecDeque<QueueIndex>,
+    /// Private queues that wait for a withdrawal, each after its common queue.
+    behind_withdrawals: BTreeSet<(QueueIndex, QueueIndex)>,
 }
 
 impl Queue {
@@ -101,24 +104,6 @@ impl Queue {
         if let Kind::Private { common } = self.kind { Some(common) } else { None }
     }
 
-    pub fn surroundings(&self, store_queues: bool) -> Surroundings {
-        let front = self.waiters.front().map(|front| front.patience);
-        let placement = match self.waiters.waiting().next().map(|it| it.patience).or(front) {
-            None | Some(Patience::GivesUp) => Placement::LastTry,
-            Some(_) if !store_queues => Placement::Poll,
-            Some(Patience::Waits | Patience::Probes { is_lowest: true }) => Placement::Queue,
-            Some(Patience::Probes { is_lowest: false }) => Placement::Probe,
-        };
-        Surroundings {
-            placement,
-            front_gives_up: front == Some(Patience::GivesUp),
-            joins: self.waiters.joins(),
-            withdrawals_begun: self.withdrawals_begun,
-            withdrawals_answered: self.withdrawals_answered,
-            is_one_of_several: self.common().is_some(),
-        }
-    }
-
     /// Whether the queue may give up its place in the store's line once more.
     pub fn allow_change_of_terms(&mut self) -> bool {
         let is_allowed = self.changes_of_terms < MAX_CHANGES_OF_TERMS;
@@ -130,8 +115,7 @@ impl Queue {
         self.changes_of_terms = 0;
     }
 
-    /// Keeps the books on a claim that went from one role to another. A new one was `Gone`.
-    pub fn on_new_role(&mut self, claim: ClaimIndex, old: Role, new: Role) {
+    fn on_new_role(&mut self, claim: ClaimIndex, old: Role, new: Role) {
         match old {
             Role::Gone => self.users += 1,
             Role::Asking => {
@@ -139,18 +123,14 @@ impl Queue {
                 self.asking.remove(position.expect("asking claims are listed"));
             }
             Role::Exclusive => _ = self.exclusive.take_if(|exclusive| *exclusive == claim),
-            Role::Releasing => {
-                self.withdrawals_answered = self.withdrawals_answered.wrapping_add(1)
-            }
-            Role::Partial | Role::Lost | Role::Lingering | Role::Kept => {}
+            Role::Partial | Role::Lost | Role::Releasing | Role::Lingering | Role::Kept => {}
         }
         match new {
             Role::Gone => self.users -= 1,
             Role::Asking => self.asking.push(claim),
             Role::Exclusive => (self.exclusive, self.changes_of_terms) = (Some(claim), 0),
             Role::Partial => self.changes_of_terms = 0,
-            Role::Releasing => self.withdrawals_begun = self.withdrawals_begun.wrapping_add(1),
-            Role::Lost | Role::Lingering | Role::Kept => {}
+            Role::Lost | Role::Releasing | Role::Lingering | Role::Kept => {}
         }
     }
 }
@@ -177,14 +157,63 @@ impl Queues {
 
     /// Undoes [`Self::attach`].
     pub fn detach(&mut self, queue: QueueIndex) {
-        let common = self.all[queue].common().unwrap_or(queue);
+        let common = self.common_of(queue);
         self.all[common].demand -= 1;
         self.drop_user(queue);
     }
 
+    pub fn surroundings(&self, queue: QueueIndex, store_queues: bool) -> Surroundings {
+        let (waiters, common) = (&self.all[queue].waiters, &self.all[self.common_of(queue)]);
+        let front = waiters.front().map(|front| front.patience);
+        let placement = match waiters.waiting().next().map(|it| it.patience).or(front) {
+            None | Some(Patience::GivesUp) => Placement::LastTry,
+            Some(_) if !store_queues => Placement::Poll,
+            Some(Patience::Waits | Patience::Probes { is_lowest: true }) => Placement::Queue,
+            Some(Patience::Probes { is_lowest: false }) => Placement::Probe,
+        };
+        Surroundings {
+            placement,
+            front_gives_up: front == Some(Patience::GivesUp),
+            joins: waiters.joins(),
+            withdrawals_begun: common.withdrawals_begun,
+            withdrawals_answered: common.withdrawals_answered,
+        }
+    }
+
+    /// Keeps the books on a claim that went from one role to another. A new one was `Gone`.
+    pub fn on_new_role(&mut self, queue: QueueIndex, claim: ClaimIndex, old: Role, new: Role) {
+        self.all[queue].on_new_role(claim, old, new);
+        let index = self.common_of(queue);
+        let common = &mut self.all[index];
+        if new == Role::Releasing {
+            common.withdrawals_begun = common.withdrawals_begun.wrapping_add(1);
+        }
+        if old == Role::Releasing {
+            common.withdrawals_answered = common.withdrawals_answered.wrapping_add(1);
+            self.mark(index);
+            while let Some(&(_, private)) =
+                self.behind_withdrawals.range((index, 0.into())..).next().filter(|it| it.0 == index)
+            {
+                self.behind_withdrawals.remove(&(index, private));
+                if self.all.get(private).is_some() {
+                    self.mark(private);
+                }
+            }
+        }
+    }
+
+    /// Has the next answer to a withdrawal of its key mark this queue. A common one is in any case.
+    pub fn watch_withdrawals(&mut self, queue: QueueIndex) {
+        self.behind_withdrawals.extend(self.all[queue].common().map(|common| (common, queue)));
+    }
+
+    fn common_of(&self, queue: QueueIndex) -> QueueIndex {
+        self.all[queue].common().unwrap_or(queue)
+    }
+
     /// How many requests ask for this queue's key.
     pub fn demand(&self, queue: QueueIndex) -> usize {
-        self.all[self.all[queue].common().unwrap_or(queue)].demand as usize
+        self.all[self.common_of(queue)].demand as usize
     }
 
     pub fn find(&self, name: &str) -> Option<QueueIndex> {

@@ -29,18 +29,22 @@ pub(in crate::locker) struct Access {
     /// `None` if no store gave it.
     pub claim: Option<ClaimIndex>,
     pub fence: i64,
+    /// The claim outlives the hold, and has to stay as it is.
+    pub is_borrowed: bool,
     pub validity: Arc<Validity>,
 }
 
 pub(in crate::locker) type Accesses = SmallVec<[Access; 1]>;
 
-/// At most one of its keys is awaited, and only then, or while it is parked, may any be unasked.
+/// At most one of its keys is awaited, and only then, or while it is parked or stalled, may any be unasked.
 pub(super) struct Request {
     pub options: Options,
     pub arrival: Arrival,
     pub arrived_at: Moment,
     /// The end of its wait behind other holders.
     pub deadline: Moment,
+    /// When it must have come for its keys, once it has them all.
+    pub collect_by: Moment,
     /// Asked for on behalf of a running hold.
     pub is_nested: bool,
     pub membership: Membership,
@@ -71,6 +75,8 @@ enum Stage {
     },
     /// Its wait is over, or it had none. It stays for the answers that the store owes it.
     LastChance,
+    /// It had every key for a lease and did not come for them, so it has none until it is polled.
+    Stalled,
     /// The error is told once these releases are done.
     Failed(Box<(Error, Vec<oneshot::Receiver<StoreError>>)>),
 }
@@ -78,7 +84,12 @@ enum Stage {
 impl Access {
     /// Access that no store gave, and that does not run out.
     pub fn detached(fence: i64) -> Self {
-        Self { claim: None, fence, validity: Arc::new(Validity::until(Moment::START + FOREVER)) }
+        Self {
+            claim: None,
+            fence,
+            is_borrowed: false,
+            validity: Arc::new(Validity::until(Moment::START + FOREVER)),
+        }
     }
 }
 
@@ -113,6 +124,7 @@ impl Request {
             arrival,
             arrived_at,
             deadline,
+            collect_by: deadline,
             is_nested,
             membership: Membership::None,
             keys,
@@ -171,6 +183,23 @@ impl Request {
         }
     }
 
+    pub fn is_stalled(&self) -> bool {
+        matches!(self.stage, Stage::Stalled)
+    }
+
+    pub fn stall(&mut self) {
+        self.stage = Stage::Stalled;
+    }
+
+    /// Goes on after a stall, with what is left of the wait and fresh time for the store.
+    pub fn resume(&mut self, now: Moment) {
+        self.stage = match now < self.deadline {
+            true => Stage::Waiting { has_looked_ahead: false },
+            false => Stage::LastChance,
+        };
+        (self.arrived_at, self.deadline) = (now, self.deadline.max(now));
+    }
+
     pub fn end_wait(&mut self) {
         debug_assert!(self.is_patient());
         self.stage = Stage::LastChance;
@@ -198,10 +227,10 @@ impl Request {
         Poll::Ready(Some(error.clone()))
     }
 
-    pub fn set_waker(&mut self, waker: &Waker) {
-        if !self.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
-            self.waker = Some(waker.clone());
-        }
+    /// Returns the waker that this one replaces.
+    pub fn set_waker(&mut self, waker: &Waker) -> Option<Waker> {
+        let is_known = self.waker.as_ref().is_some_and(|known| known.will_wake(waker));
+        if is_known { None } else { self.waker.replace(waker.clone()) }
     }
 
     pub fn take_waker(&mut self) -> Option<Waker> {

@@ -42,6 +42,10 @@ impl Table {
             self.refuse_hopeless_tries(queue);
         }
         self.adjust_claims(queue);
+        let may_be_held_back = self.queues[queue].waiters.has_tries();
+        if may_be_held_back && !self.queues.surroundings(queue, self.store_queues).is_quiet() {
+            self.queues.watch_withdrawals(queue);
+        }
     }
 
     /// Lets in whoever the claim has room for, and withdraws it if that is nobody.
@@ -59,7 +63,11 @@ impl Table {
             }
             let turn = claim.turn().filter(|_| is_set && mode == Mode::Exclusive);
             let holds_to_come = turn.map(|turn| turn.holds_to_come(now));
-            self.give_key(queue, waiter, Access { claim: Some(index), fence, validity });
+            self.give_key(
+                queue,
+                waiter,
+                Access { claim: Some(index), fence, is_borrowed: false, validity },
+            );
             if let Some(holds_to_come) = holds_to_come {
                 self.look_ahead(queue, holds_to_come);
             }
@@ -150,7 +158,7 @@ impl Table {
 
     fn prompt_claims(&mut self, queue: QueueIndex) {
         for position in 0..self.queues[queue].asking().len() {
-            let around = self.queues[queue].surroundings(self.store_queues);
+            let around = self.queues.surroundings(queue, self.store_queues);
             let index = self.queues[queue].asking()[position];
             self.change_claim(index, |claim| claim.on_surroundings(&around));
         }

@@ -39,8 +39,12 @@ impl Term {
         if other.end >= self.end { other } else { self }
     }
 
-    /// Whether half of `lease` is still to come.
-    pub fn assures_half_of(&self, lease: Duration, now: Moment) -> bool {
-        now + lease / 2 <= self.end
+    /// The same stretch, measured against a lease that it is only a part of.
+    pub fn of(self, length: Duration) -> Self {
+        Self { length, ..self }
+    }
+
+    pub fn is_half_to_come(&self, now: Moment) -> bool {
+        now + self.length / 2 <= self.end
     }
 }

@@ -24,6 +24,8 @@ use crate::{
     store::StoreError,
 };
 
+/// With a shorter lease, a runtime that is merely busy should not cost a request its keys.
+const SHORTEST_STALL: Duration = Duration::from_secs(1);
 const LONG_QUEUE: usize = 1000;
 const CROWD_REPORT_PAUSE: Duration = Duration::from_secs(10);
 /// The mean of [`Table::overtime`], in round trips.
@@ -101,9 +103,12 @@ impl Table {
             // Nothing has run under the doubtful key, so the request can start over.
             self.give_back_from(index, 0);
             self.ask_for_missing_keys(index);
+        } else if request.is_stalled() {
+            self.requests[index].resume(self.now);
+            self.ask_for_missing_keys(index);
         }
         let request = &mut self.requests[index];
-        request.set_waker(waker);
+        self.effects.unused_wakers.extend(request.set_waker(waker));
         let at = match request.is_patient() {
             true => request.deadline,
             false => request.arrived_at + self.limits.store_timeout,
@@ -152,7 +157,12 @@ impl Table {
         let was_awaited = matches!(request.key(waiter.position).1, KeyState::Awaited);
         request.set_key(waiter.position, KeyState::Given { access, was_awaited });
         if request.has_every_key() {
-            self.effects.wakers.extend(request.take_waker());
+            request.collect_by = self.now + request.options.lease.length().max(SHORTEST_STALL);
+            // One that has no waker yet is being polled right now.
+            if let Some(waker) = request.take_waker() {
+                self.timers.set(Owner::Request(waiter.request), request.collect_by);
+                self.effects.wakers.push(waker);
+            }
         } else if was_awaited {
             self.ask_for_missing_keys(waiter.request);
         }
@@ -202,7 +212,12 @@ impl Table {
         let (request, now) = (&self.requests[index], self.now);
         let (deadline, patience) = (request.deadline, self.limits.store_timeout);
         if request.has_every_key() {
-            return;
+            if now < request.collect_by {
+                return self.timers.set(Owner::Request(index), request.collect_by);
+            }
+            // Its runtime is blocked, say, while the keys would be renewed for it.
+            self.give_back_from(index, 0);
+            return self.requests[index].stall();
         }
         if request.is_patient() && now < deadline {
             self.timers.set(Owner::Request(index), deadline);

@@ -96,10 +96,9 @@ pub(in crate::locker::table) struct Surroundings {
     pub front_gives_up: bool,
     /// How many waiters have ever joined.
     pub joins: u64,
+    /// Of all this instance's queues for the key.
     pub withdrawals_begun: u32,
     pub withdrawals_answered: u32,
-    /// Other queues of this instance withdraw claims from the same key.
-    pub is_one_of_several: bool,
 }
 
 /// What a reply holds that changes more than the claim's place.
@@ -114,7 +113,7 @@ impl Sighting {
 }
 
 impl Surroundings {
-    fn is_quiet(&self) -> bool {
+    pub fn is_quiet(&self) -> bool {
         self.withdrawals_begun == self.withdrawals_answered
     }
 
@@ -146,18 +145,13 @@ impl Asking {
         now: Moment,
     ) -> Option<(ClaimId, Action, Sighting)> {
         self.unanswered_since.get_or_insert(now);
-        let is_certain = around.is_quiet() && !around.is_one_of_several;
-        let mut sighting = Sighting { joins: around.joins, is_certain };
+        let mut sighting = Sighting { joins: around.joins, is_certain: around.is_quiet() };
         let must_be_certain = matches!(around.placement, Placement::Poll | Placement::LastTry);
         let (id, is_repeat) = match self.place {
             Place::InLine { id, .. } => return Some((id, Action::Renew, Sighting::CERTAIN)),
             Place::Requested { .. } => return None,
             Place::Unknown { id } => (id, true),
-            _ if !must_be_certain => (new_id(), false),
-            _ if around.is_quiet() => {
-                sighting.is_certain = true;
-                (new_id(), false)
-            }
+            _ if !must_be_certain || around.is_quiet() => (new_id(), false),
             Place::HeldBack { until_withdrawals, joins } => {
                 if !around.has_answered(until_withdrawals) {
                     return None;
@@ -198,7 +192,7 @@ impl Asking {
         match reply {
             Reply::Granted { grant, valid_for } => {
                 let term = term_of(valid_for);
-                if term.assures_half_of(term.length(), now) {
+                if term.is_half_to_come(now) {
                     return (Due::Never, Some(Heard::Grant { grant, term }));
                 }
                 let id = message.id;
@@ -273,8 +267,8 @@ impl Asking {
         let WakeUp::Granted { grant, valid_for } = wake_up else { return None };
         let Place::InLine { term, is_unbroken: true, .. } = self.place else { return None };
         let given = valid_for.map(|valid_for| valid_for.min(lease.length()));
-        let term = given.map_or(term, |given| Term::new(term.start(), given));
-        term.assures_half_of(lease.length(), now).then_some((grant, term))
+        let term = given.map_or(term, |given| Term::new(term.start(), given)).of(lease.length());
+        term.is_half_to_come(now).then_some((grant, term))
     }
 
     /// Notes a wake-up that has to be confirmed. Returns whether to ask now.
@@ -300,11 +294,11 @@ impl Asking {
                 around.placement == Placement::Queue || around.has_answered(until_withdrawals)
             }
             // A refusal is a reason to pause only if the same question would follow.
-            (&Place::Refused(action), _) => match around.placement {
-                Placement::Poll => around.front_gives_up,
-                Placement::Queue => action == Action::Try || around.front_gives_up,
-                Placement::Probe | Placement::LastTry => true,
-            },
+            (&Place::Refused(Action::Try), _) if around.placement == Placement::Queue => true,
+            (Place::Refused(_), Finding::Taken(seen)) => {
+                (around.front_gives_up || around.placement == Placement::Probe)
+                    && (seen.joins < around.joins || around.front_gives_up && !seen.is_certain)
+            }
             (Place::InLine { .. }, Finding::Taken(Sighting { is_certain: false, .. })) => {
                 around.front_gives_up
                     && around.is_quiet()

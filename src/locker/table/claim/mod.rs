@@ -174,7 +174,7 @@ impl OwnClaim {
     ) -> Option<Self> {
         let Reply::Granted { grant, valid_for } = renewal else { return None };
         let term = Term::new(sent_at, valid_for.min(lease.length()));
-        term.assures_half_of(term.length(), now).then(|| {
+        term.is_half_to_come(now).then(|| {
             let mut claim = Self::with_id(id, lease, now);
             claim.begin_turn(grant, term, Source::Outside, now);
             claim
@@ -308,7 +308,7 @@ impl OwnClaim {
     /// The one way into [`Phase::Granted`].
     fn begin_turn(&mut self, grant: u64, term: Term, source: Source, now: Moment) {
         let Phase::Asking(asking) = &self.phase else { unreachable!("a claim is granted once") };
-        debug_assert!(term.assures_half_of(term.length(), now));
+        debug_assert!(term.is_half_to_come(now));
         let length = match asking.has_waited() {
             _ if self.mode == Mode::Shared || self.lease.is_fixed() => Length::OneEntry,
             _ if !self.lease.kept_after().is_zero() => Length::OneEntry,
@@ -564,7 +564,7 @@ impl OwnClaim {
     /// Whether a hold may begin: the claim is granted, and half of its term is still to come.
     pub fn is_assured(&self, now: Moment) -> bool {
         matches!(&self.phase, Phase::Granted(Granted { term, validity, .. })
-            if term.assures_half_of(term.length(), now) && validity.holds_at(now))
+            if term.is_half_to_come(now) && validity.holds_at(now))
     }
 
     pub fn admits(&self, asked: &Options, now: Moment) -> bool {

@@ -25,7 +25,6 @@ impl Bench {
             joins: 1,
             withdrawals_begun: 0,
             withdrawals_answered: 0,
-            is_one_of_several: false,
         };
         Self { claim: OwnClaim::new(Mode::Exclusive, LEASE.into(), at(0)), around, ids: 0 }
     }
@@ -98,6 +97,15 @@ fn a_wake_up_on_the_waiting_lease_has_to_be_confirmed() {
     assert!(
         Bench::answered(WAITING).must_confirm(WakeUp::Granted { grant: 7, valid_for: None }, 20)
     );
+}
+
+#[test]
+fn a_waiting_lease_does_for_as_long_as_half_the_full_one_is_left_of_it() {
+    let mut bench = Bench::new();
+    bench.claim = OwnClaim::new(Mode::Exclusive, Duration::from_millis(1800).into(), at(0));
+    bench.exchange(0, 10, Ok(WAITING));
+    assert!(!bench.must_confirm(WakeUp::Granted { grant: 7, valid_for: None }, 20));
+    assert!(bench.claim.is_assured(at(88)) && !bench.claim.is_assured(at(89)));
 }
 
 #[test]

@@ -109,9 +109,11 @@ impl Table {
         }
         let request = &mut self.requests[index];
         self.effects.unused_wakers.extend(request.set_waker(waker));
+        let first_answer_by = request.arrived_at + self.limits.store_timeout;
         let at = match request.is_patient() {
             true => request.deadline,
-            false => request.arrived_at + self.limits.store_timeout,
+            false if self.now < first_answer_by => first_answer_by,
+            false => request.deadline + self.limits.store_timeout,
         };
         self.timers.set(Owner::Request(index), at);
         Poll::Pending

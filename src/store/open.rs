@@ -6,10 +6,15 @@ use super::{MemoryStore, Store, StoreError};
 const FEATURES: &[(&str, &str)] = &[
     ("redis", "redis"),
     ("rediss", "redis-tls"),
-    ("redis+sentinel", "redis-sentinel"),
-    ("rediss+sentinel", "redis-sentinel"),
-    ("redis+cluster", "redis-cluster"),
-    ("rediss+cluster", "redis-cluster"),
+    ("valkey", "redis"),
+    ("valkeys", "redis-tls"),
+    ("unix", "redis"),
+    ("redis+unix", "redis"),
+    ("valkey+unix", "redis"),
+    ("redis+sentinel", "redis"),
+    ("rediss+sentinel", "redis-tls"),
+    ("redis+cluster", "redis"),
+    ("rediss+cluster", "redis-tls"),
     ("redlock", "redis"),
     ("redis+redlock", "redis"),
     ("rediss+redlock", "redis-tls"),
@@ -24,11 +29,11 @@ const FEATURES: &[(&str, &str)] = &[
 /// Makes the store that `url` names, without connecting to it.
 pub(crate) fn open(url: &str) -> Result<Box<dyn Store>, StoreError> {
     // The rest of a URL may hold a password, so errors quote the scheme at most.
-    let Some((scheme, rest)) = url.trim().split_once("://") else {
+    let Some((scheme, rest)) = url.trim().split_once(":/") else {
         return Err(StoreError::permanent("a store URL starts with a scheme, such as `redis://`"));
     };
     let scheme = scheme.to_ascii_lowercase();
-    let url = format!("{scheme}://{rest}");
+    let url = format!("{scheme}:/{rest}");
     match scheme.as_str() {
         "memory" if url == "memory://" => Ok(Box::new(MemoryStore::new())),
         "memory" => Err(StoreError::permanent("nothing may follow `memory://`")),
@@ -41,11 +46,12 @@ pub(crate) fn open(url: &str) -> Result<Box<dyn Store>, StoreError> {
         #[cfg(feature = "zookeeper")]
         "zookeeper" => Ok(Box::new(super::ZooKeeperStore::from_url(&url)?)),
         #[cfg(feature = "redis")]
-        "redis" | "rediss" | "redis+sentinel" | "rediss+sentinel" | "redis+cluster"
-        | "rediss+cluster" => Ok(Box::new(super::RedisStore::from_url(&url)?)),
-        #[cfg(feature = "redis")]
         "redlock" | "redis+redlock" | "rediss+redlock" => {
             Ok(Box::new(super::RedlockStore::from_url(&url)?))
+        }
+        #[cfg(feature = "redis")]
+        scheme if super::redis::server::RedisUrl::SCHEMES.contains(&scheme) => {
+            Ok(Box::new(super::RedisStore::from_url(&url)?))
         }
         _ => Err(unsupported(&scheme)),
     }

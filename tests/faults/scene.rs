@@ -138,6 +138,7 @@ pub async fn assert_lost(guard: &Guard) {
 
 async fn keys(redis: &RedisServer) -> Vec<String> {
     let mut keys: Vec<String> = redis.query(&["KEYS", "*"]).await;
+    keys.retain(|key| !key.starts_with("tower-lock:_owner:"));
     keys.sort();
     keys
 }

@@ -13,7 +13,8 @@ use crate::{
 };
 
 async fn subscriptions(scene: &Scene) -> usize {
-    let channels: Vec<String> = scene.redis.query(&["PUBSUB", "CHANNELS"]).await;
+    let channels: Vec<String> =
+        scene.redis.query(&["PUBSUB", "CHANNELS", "tower-lock:wake:????????????????"]).await;
     channels.len() + scene.redis.query::<usize>(&["PUBSUB", "NUMPAT"]).await
 }
 

@@ -1,6 +1,9 @@
 //! Fenced counters stay right while servers and clients are harmed, in each topology.
 
-use std::{cell::Cell, time::Duration};
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
 
 use tokio::time::sleep;
 
@@ -13,7 +16,38 @@ use crate::support::{
 
 /// A restart keeps what was written, so only a failover can lose a lease.
 fn durable() -> Setup {
-    Setup { config: "appendonly yes\nappendfsync always".into(), ..Setup::default() }
+    let config = "appendonly yes\nappendfsync always".into();
+    // This policy evicts locks before all else.
+    Setup { config, ..Setup::default() }.evicting("volatile-ttl")
+}
+
+/// Keeps the cache full for a time.
+async fn flood(node: &Node, beside: &str, lasting: Duration) {
+    let end = Instant::now() + lasting;
+    for round in 0.. {
+        node.fill(beside).await;
+        if round >= 10 && Instant::now() > end {
+            break;
+        }
+        sleep(Duration::from_millis(20)).await;
+    }
+    node.drop_filling().await;
+}
+
+/// Takes a replica away for long enough to be given up on.
+async fn remove_for_a_while(replica: &Node) {
+    replica.kill();
+    sleep(Duration::from_secs(5)).await;
+    replica.restart().await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn no_two_holds_are_ever_valid_on_a_server_that_evicts_any_key() {
+    let chaos = Chaos::enter().await;
+    let node = Setup::default().evicting("allkeys-random").node("").await;
+    let chaos = chaos.url(node.url()).server(&node);
+    chaos.fault("fill the cache", async |lasting| flood(&node, "any", lasting).await).run().await;
 }
 
 #[tokio::test]
@@ -39,13 +73,20 @@ async fn no_two_holds_are_ever_valid_on_a_primary_and_its_replica() {
         }
     };
 
-    let chaos = chaos.url(format!("redis://{}?replicas=1", address.address())).proxy(&address);
-    chaos.server(&nodes[0]).server(&nodes[1]).fault("fail over", fail_over).run().await;
+    let chaos = chaos.url(format!("redis://{}", address.address())).proxy(&address);
+    chaos
+        .server(&nodes[0])
+        .server(&nodes[1])
+        .fault("fail over", fail_over)
+        .fault("fill the cache", async |lasting| flood(&nodes[primary.get()], "any", lasting).await)
+        .fault("remove replica", async |_| remove_for_a_while(&nodes[1 - primary.get()]).await)
+        .run()
+        .await;
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn fences_keep_every_update_under_sentinel() {
+async fn no_two_holds_are_ever_valid_under_sentinel() {
     let chaos = Chaos::enter().await;
     let servers = Sentinel::start(&durable()).await;
     let depose = async |harm: fn(&Node)| {
@@ -55,9 +96,23 @@ async fn fences_keep_every_update_under_sentinel() {
         old
     };
 
-    // One acknowledgement of two leaves room for the other replica to be promoted.
-    let chaos = chaos.url(servers.url()).may_lose_leases();
+    let remove_replica = async |_| {
+        let primary = servers.settled().await.port();
+        remove_for_a_while(servers.nodes.iter().find(|node| node.port() != primary).unwrap()).await;
+    };
+    let planned = async |_| {
+        servers.settled().await;
+        servers.fail_over().await;
+        servers.settled().await;
+    };
+
     chaos
+        .url(servers.url())
+        .fault("fill the cache", async |lasting| {
+            flood(servers.settled().await, "any", lasting).await
+        })
+        .fault("remove replica", remove_replica)
+        .fault("planned failover", planned)
         .server(&servers.nodes[1])
         .server(&servers.sentinels[0])
         .fault("crash primary", async |_| depose(|node| node.kill()).await.restart().await)
@@ -84,9 +139,26 @@ async fn no_two_holds_are_ever_valid_on_a_cluster() {
         let [to, _] = cluster.settled((shard + 1) % Cluster::SHARDS).await;
         cluster.move_slot(&key, from, to, async || {}).await;
     };
+    let fill = async |lasting| {
+        let (shard, key) = busy_shard(&cluster).await;
+        flood(cluster.settled(shard).await[0], &key, lasting).await;
+    };
+    let busy_replica = async || cluster.settled(busy_shard(&cluster).await.0).await[1];
+    let planned = async |_| {
+        let replica = busy_replica().await;
+        eventually("it has taken over", async || {
+            let _ = replica.says(&["CLUSTER", "FAILOVER"], "OK").await;
+            sleep(Duration::from_millis(500)).await;
+            replica.is_primary().await
+        })
+        .await;
+    };
 
     chaos
         .url(cluster.url())
+        .fault("fill the cache", fill)
+        .fault("remove replica", async |_| remove_for_a_while(busy_replica().await).await)
+        .fault("planned failover", planned)
         .server(&cluster.nodes[0])
         .fault("crash primary", async |_| depose(|node| node.kill()).await.restart().await)
         .fault("isolate primary", async |_| depose(|node| node.freeze()).await.thaw())

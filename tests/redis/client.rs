@@ -1,6 +1,6 @@
 //! One instance's use of a store, operation by operation, and lockers with time to spare.
 
-use std::time::Duration;
+use std::{cell::RefCell, io, time::Duration};
 
 use tokio::{
     sync::mpsc::UnboundedReceiver,
@@ -108,7 +108,7 @@ impl Signals {
         timeout(PATIENCE, self.receiver.recv()).await.expect("a signal comes").unwrap()
     }
 
-    async fn about_a_claim(&mut self) -> Signal {
+    pub async fn about_a_claim(&mut self) -> Signal {
         loop {
             match self.next().await {
                 Signal::CheckAll => {}
@@ -154,4 +154,34 @@ pub async fn hands_over(holder: Guard, waiter: JoinHandle<Guard>) {
     let fence = holder.fence();
     holder.release().await.unwrap();
     assert!(waiter.await.unwrap().fence() > fence);
+}
+
+thread_local! {
+    static LOGGED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+/// What is logged on this thread. A subscriber for one thread alone would miss events that another
+/// thread has been first to find unwanted.
+pub struct Log;
+
+impl Log {
+    pub fn capture() -> Self {
+        let _ = tracing_subscriber::fmt().with_writer(|| Self).try_init();
+        LOGGED.take();
+        Self
+    }
+
+    pub fn count(&self, words: &str) -> usize {
+        LOGGED.with_borrow(|text| String::from_utf8_lossy(text).matches(words).count())
+    }
+}
+
+impl io::Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        LOGGED.with_borrow_mut(|text| text.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

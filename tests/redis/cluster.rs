@@ -15,14 +15,6 @@ use crate::{
     },
 };
 
-async fn slot_of(cluster: &Cluster, name: &str) -> usize {
-    cluster.nodes[0].query(&["CLUSTER", "KEYSLOT", name]).await
-}
-
-async fn shard_of(cluster: &Cluster, name: &str) -> usize {
-    Cluster::first_shard_of(slot_of(cluster, name).await)
-}
-
 fn many_claims(client: &Client) -> Vec<Op> {
     (0..100).map(|number| client.claim(&format!("key{number}"))).collect()
 }
@@ -42,7 +34,7 @@ async fn names_with_any_braces_stay_distinct_and_a_set_spans_shards() {
         client.take(name).await;
         let second = client.send(Action::Queue, &client.claim(name)).await;
         assert!(matches!(second, Ok(Reply::Waiting { .. })), "{name}: {second:?}");
-        let owner = &cluster.nodes[shard_of(&cluster, name).await];
+        let owner = &cluster.nodes[cluster.first_shard_of_key(name).await];
         assert!(owner.query::<bool>(&["EXISTS", name]).await);
     }
 
@@ -55,10 +47,10 @@ async fn names_with_any_braces_stay_distinct_and_a_set_spans_shards() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn a_batch_is_one_pipeline_for_each_shard_also_with_tls_and_the_documented_acl() {
+async fn a_batch_is_one_script_for_each_shard_also_with_tls_and_the_documented_acl() {
     let setup = Setup::secured();
     let cluster = Cluster::start(&setup, 1).await;
-    let rule = crate::suites::documented_acl() + " +cluster|slots +readonly +asking";
+    let rule = crate::suites::documented_acl() + " +cluster|slots";
     for node in &cluster.nodes {
         node.run(&rule.split_whitespace().collect::<Vec<_>>()).await;
     }
@@ -80,7 +72,7 @@ async fn a_batch_is_one_pipeline_for_each_shard_also_with_tls_and_the_documented
     client.store.apply(&batch).await.unwrap();
     for primary in primaries {
         assert_eq!(calls_of(primary, "wait").await, 1);
-        assert!(calls_of(primary, "evalsha").await > 10);
+        assert_eq!(calls_of(primary, "evalsha").await, 1);
     }
     client.wake_up(&mut client.listen(), "lock:woken").await;
 }
@@ -94,7 +86,7 @@ async fn a_holder_and_a_waiter_move_with_their_slot() {
     let neighbour = Client::new(&cluster.url());
     let (beside, _) = neighbour.take("{lock:key}beside").await;
 
-    let shard = shard_of(&cluster, "lock:key").await;
+    let shard = cluster.first_shard_of_key("lock:key").await;
     let (from, to) = (&cluster.nodes[shard], &cluster.nodes[(shard + 1) % Cluster::SHARDS]);
     let renew = async || match neighbour.send(Action::Renew, &beside).await {
         Err(error) => assert!(error.is_transient(), "{error}"),
@@ -102,7 +94,6 @@ async fn a_holder_and_a_waiter_move_with_their_slot() {
     };
     cluster.move_slot("lock:key", from, to, renew).await;
 
-    assert!(calls_of(to, "asking").await > 0);
     assert!(is_granted(&neighbour.send(Action::Renew, &beside).await));
     assert!(to.query::<bool>(&["EXISTS", "lock:key"]).await);
     hands_over(holder, waiter).await;
@@ -110,27 +101,18 @@ async fn a_holder_and_a_waiter_move_with_their_slot() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn a_hold_outlives_its_shards_primary_and_the_lone_successor_grants_nothing() {
+async fn a_hold_outlives_its_shards_primary_and_the_lone_successor_grants() {
     let cluster = Cluster::start(&Setup::default(), 1).await;
-    let holder = patient_locker(&cluster.url()).lock("key").await.unwrap();
-    let other = patient_locker(&cluster.url());
+    let [first, other] = [(); 2].map(|()| patient_locker(&cluster.url()));
+    let holder = first.lock("key").await.unwrap();
     let waiter = waiter(&other, "key").await;
-    let shard = shard_of(&cluster, "lock:key").await;
+    let shard = cluster.first_shard_of_key("lock:key").await;
     let (old, new) = (&cluster.nodes[shard], &cluster.nodes[shard + Cluster::SHARDS]);
 
     old.kill();
     eventually("the replica has taken over", async || new.is_primary().await).await;
-    let late = Client::new(&cluster.url());
-    eventually("even a new instance waits for a replica", async || {
-        let reply = late
-            .send(Action::Try, &late.claim(&format!("{{lock:key}}{}", fastrand::u64(..))))
-            .await;
-        reply.unwrap_err().to_string().contains("replicas acknowledged")
-    })
-    .await;
-
-    old.restart().await;
-    eventually("the shard has a replica again", async || other.health().await.is_ok()).await;
+    Client::new(&cluster.url()).take("{lock:key}beside").await;
+    eventually("it is healthy", async || first.health().await.is_ok()).await;
     hands_over(holder, waiter).await;
 }
 
@@ -143,7 +125,7 @@ async fn a_silent_shard_fails_only_its_own_operations() {
     client.store.apply(&batch).await.unwrap();
     let mut shards = Vec::new();
     for op in &batch {
-        shards.push(shard_of(&cluster, op.name()).await);
+        shards.push(cluster.first_shard_of_key(op.name()).await);
     }
 
     cluster.nodes[1].freeze();
@@ -161,13 +143,13 @@ async fn a_shard_that_lost_its_data_is_closed_as_a_whole_and_alone() {
     let cluster = Cluster::start(&Setup::default(), 0).await;
     let client = Client::new(&cluster.url());
     let (held, _) = client.take("held").await;
-    let lost = shard_of(&cluster, "held").await;
+    let lost = cluster.first_shard_of_key("held").await;
     cluster.nodes[lost].run(&["FLUSHALL"]).await;
     assert_eq!(client.send(Action::Renew, &held).await.unwrap(), Reply::Absent);
 
     let assert_closed = async |client: &Client, batch: &[Op]| {
         for (op, reply) in batch.iter().zip(client.store.apply(batch).await.unwrap()) {
-            match shard_of(&cluster, op.name()).await == lost {
+            match cluster.first_shard_of_key(op.name()).await == lost {
                 true => assert_names(reply.unwrap_err(), "lost its data"),
                 false => assert!(is_granted(&reply), "{reply:?}"),
             }
@@ -176,9 +158,6 @@ async fn a_shard_that_lost_its_data_is_closed_as_a_whole_and_alone() {
     let batch = many_claims(&client);
     assert_closed(&client, &batch[..50]).await;
 
-    let _signals = client.listen();
-    let swept = async || cluster.nodes[lost].query::<usize>(&["DBSIZE"]).await >= 16384 / 3;
-    eventually("every slot is closed", swept).await;
     let newcomer = Client { lease: Duration::from_secs(1), ..Client::new(&cluster.url()) };
     assert_closed(&newcomer, &many_claims(&newcomer)[50..]).await;
 }
@@ -195,10 +174,10 @@ async fn a_loss_is_noticed_at_once_from_a_slot_that_the_instance_never_used() {
     }
 
     let mut beside = 0..;
-    let shard = shard_of(&cluster, "held").await;
+    let shard = cluster.first_shard_of_key("held").await;
     let neighbour = loop {
         let name = format!("key{}", beside.next().unwrap());
-        if shard_of(&cluster, &name).await == shard {
+        if cluster.first_shard_of_key(&name).await == shard {
             break name;
         }
     };
@@ -221,7 +200,7 @@ async fn a_redirected_claim_is_refused_if_its_new_shard_lost_its_data() {
     let cluster = Cluster::start(&Setup::default(), 0).await;
     let running = Client::new(&cluster.url());
     running.store.check().await.unwrap();
-    let shard = shard_of(&cluster, "held").await;
+    let shard = cluster.first_shard_of_key("held").await;
     let (from, to) = (&cluster.nodes[shard], &cluster.nodes[(shard + 1) % Cluster::SHARDS]);
     cluster.move_slot("held", from, to, async || {}).await;
     Client::new(&cluster.url()).take("held").await;
@@ -229,4 +208,33 @@ async fn a_redirected_claim_is_refused_if_its_new_shard_lost_its_data() {
 
     let error = running.send(Action::Queue, &running.claim("held")).await.unwrap_err();
     assert_names(error, "lost its data");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_shard_goes_on_without_its_replica_and_while_its_first_slot_is_half_moved() {
+    let cluster = Cluster::start(&Setup::default(), 1).await;
+    let client = Client::new(&cluster.url());
+    let _signals = client.listen();
+    let batch = many_claims(&client);
+    let all_granted =
+        async || client.store.apply(&batch).await.is_ok_and(|all| all.iter().all(is_granted));
+    eventually("all are granted", all_granted).await;
+
+    let (from, to) = (&cluster.nodes[0], &cluster.nodes[1]);
+    let in_slot_0 = "{3560}";
+    let goes_on = async || {
+        let batch = Vec::from_iter((0..30).map(|_| client.claim(&fastrand::u64(..).to_string())));
+        let granted = async || {
+            let replies = client.store.apply(&batch).await.unwrap_or_default();
+            replies.iter().filter(|reply| is_granted(reply)).count() >= 29
+        };
+        eventually("other slots are served", granted).await;
+    };
+    cluster.move_slot(in_slot_0, from, to, goes_on).await;
+    goes_on().await;
+
+    cluster.nodes[Cluster::SHARDS].kill();
+    assert!(!all_granted().await);
+    eventually("all are renewed", all_granted).await;
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bb8_redis::{RedisConnectionManager, bb8::Pool};
 use futures_util::future::join_all;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tower_lock::store::{Action, RedisStore, Reply, Signal, Store};
 
 use crate::{
@@ -72,7 +72,7 @@ async fn a_renewal_that_cannot_write_does_not_hide_the_loss_of_another() {
     let client = Client::new(&server.url());
     let ((kept, _), (lost, _)) = (client.take("kept").await, client.take("lost").await);
     server.run(&["DEL", "lost"]).await;
-    server.run(&["ACL", "SETUSER", "default", "-pexpire"]).await;
+    server.run(&["ACL", "SETUSER", "default", "-pexpire", "-pexpireat"]).await;
 
     let batch = [with(Action::Renew, &kept), with(Action::Renew, &lost)];
     let replies = client.store.apply(&batch).await.unwrap();
@@ -81,7 +81,7 @@ async fn a_renewal_that_cannot_write_does_not_hide_the_loss_of_another() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn batches_are_pipelined_in_order_on_one_connection() {
+async fn batches_are_pipelined_in_order() {
     let server = RedisServer::start().await;
     let (proxy, url) = server.proxied();
     let client = Client::new(&url);
@@ -99,8 +99,6 @@ async fn batches_are_pipelined_in_order_on_one_connection() {
             proxy.heal();
         });
     assert!(replies.iter().step_by(2).all(is_granted));
-    assert_eq!(proxy.accepted(), 1);
-    assert_eq!(server.info("cmdstat_ping").await, None);
 }
 
 #[tokio::test]
@@ -219,4 +217,57 @@ async fn only_a_waiter_whose_instance_listens_is_handed_its_full_lease() {
         let left: i64 = server.query(&["PTTL", name]).await;
         assert!(if listens { left > 60_000 } else { left <= 1001 }, "{name}: {left} ms");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_slow_connection_outlives_the_calls_that_gave_up_on_it() {
+    let server = RedisServer::start().await;
+    let (proxy, url) = server.proxied();
+    let client = Client::new(&url);
+    let op = client.claim("key");
+    // The commands that vet the server take 2.5 s together, and no caller waits that long.
+    proxy.inject(Fault::Delay(Direction::Replies, Duration::from_millis(1250)));
+    eventually("the key is granted", async || {
+        let reply = timeout(Duration::from_secs(2), client.send(Action::Try, &op)).await;
+        reply.is_ok_and(|reply| is_granted(&reply))
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_connection_that_was_forgotten_in_a_quiet_time_costs_no_call() {
+    let server = RedisServer::start().await;
+    let (proxy, url) = server.proxied();
+    let client = Client::new(&url);
+    client.take("before").await;
+    sleep(Duration::from_millis(2100)).await;
+    proxy.inject_open(Fault::Drop(Direction::Both));
+
+    let reply =
+        timeout(Duration::from_secs(20), client.send(Action::Try, &client.claim("after"))).await;
+    assert!(is_granted(&reply.expect("the dead connection is not waited for")));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn an_address_that_moves_is_followed_although_the_old_server_stays_up() {
+    let (old, new) = (RedisServer::start().await, RedisServer::start().await);
+    let (address, url) = old.proxied();
+    let (busy, idle) = (Client::new(&url), Client::new(&url));
+    let _signals = busy.listen();
+    let (held, _) = busy.take("held").await;
+    idle.take("other").await;
+    address.retarget(new.port());
+
+    eventually("the holder moves", async || new.query(&["EXISTS", "tower-lock:_grants"]).await)
+        .await;
+    assert_eq!(busy.send(Action::Renew, &held).await.unwrap(), Reply::Absent);
+    eventually("the idle one follows, and finds the new server closed", async || {
+        idle.send(Action::Try, &idle.claim("held"))
+            .await
+            .is_err_and(|it| it.to_string().contains("lost"))
+    })
+    .await;
 }

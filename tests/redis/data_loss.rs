@@ -2,11 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use tower_lock::store::{Action, Reply, Signal, Store};
+use tower_lock::{
+    Error, Settings,
+    store::{Action, Reply, Signal, Store},
+};
 
 use crate::{
     client::{Client, assert_names, is_granted},
-    support::{process::eventually, redis::RedisServer},
+    support::{
+        process::{PATIENCE, eventually},
+        redis::RedisServer,
+    },
 };
 
 async fn assert_closed(client: &Client) {
@@ -138,4 +144,42 @@ async fn a_counter_far_ahead_of_the_clock_closes_the_server_for_a_lease_only() {
 
     assert_closed(&first).await;
     second.take("c").await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_long_lease_keeps_only_its_own_key_and_health_follows_the_closure() {
+    let (server, day) = (RedisServer::start().await, Duration::from_secs(24 * 60 * 60));
+    let settings = Settings::new().lease(Duration::from_secs(3)).wait(PATIENCE);
+    let locker = settings.connect(&server.url()).await.unwrap();
+    locker.lock("released").lease(day).await.unwrap().release().await.unwrap();
+    let held = locker.lock("held").lease(day).await.unwrap();
+    server.run(&["FLUSHALL"]).await;
+
+    assert_names(locker.health().await.unwrap_err(), "lost its data");
+    eventually("it opens again", async || locker.health().await.is_ok()).await;
+    let other = Settings::new().connect(&server.url()).await.unwrap();
+    other.try_lock("released").await.unwrap().release().await.unwrap();
+    assert!(matches!(other.try_lock("held").await, Err(Error::Busy)));
+    held.release().await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_new_instance_waits_for_older_ones_to_notice() {
+    for restarts in [false, true] {
+        let server = RedisServer::start().await;
+        let older = Client::new(&server.url());
+        let mut signals = older.listen();
+        older.wake_up(&mut signals, "subscribed").await;
+        // Its holder cannot reach the server, and the instance that can is idle.
+        Client::new(&server.url()).take("any").await;
+        if restarts {
+            server.restart().await
+        } else {
+            server.run(&["FLUSHALL"]).await
+        }
+
+        assert_closed(&Client::new(&server.url())).await;
+    }
 }

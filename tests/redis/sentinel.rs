@@ -1,9 +1,16 @@
 //! Commands and wake-ups follow the primary that the sentinels name.
 
+use std::{
+    cell::RefCell,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use tokio::time::sleep;
 use tower_lock::store::{Action, RedisStore, Store};
 
 use crate::{
-    client::{Client, assert_names, hands_over, patient_locker, waiter},
+    client::{Client, Log, assert_names, hands_over, patient_locker, waiter},
     support::{
         process::eventually,
         redis::RedisServer,
@@ -15,13 +22,13 @@ use crate::{
 #[ignore = "needs redis-server"]
 async fn a_hold_and_its_waiter_outlive_the_primary_over_tls() {
     let servers = Sentinel::start(&Setup::secured()).await;
-    let holder = patient_locker(&servers.url()).lock("key").await.unwrap();
-    let other = patient_locker(&servers.url());
+    let [first, other] = [(); 2].map(|()| patient_locker(&servers.url()));
+    let holder = first.lock("key").await.unwrap();
     let waiter = waiter(&other, "key").await;
 
     servers.nodes[0].kill();
     servers.sentinels[0].kill();
-    eventually("a replica has taken over", async || other.health().await.is_ok()).await;
+    eventually("a replica has taken over", async || first.health().await.is_ok()).await;
     hands_over(holder, waiter).await;
 }
 
@@ -38,14 +45,11 @@ async fn a_replaced_primary_is_left_although_it_keeps_its_sockets_and_its_role()
 
     // So that the sentinels can neither demote it nor close its connections.
     old.run(&["ACL", "SETUSER", "default", "-client", "-slaveof", "-replicaof"]).await;
-    let fails_over =
-        async || servers.sentinels[0].says(&["SENTINEL", "FAILOVER", SERVICE], "OK").await;
-    eventually("the failover starts", fails_over).await;
-    eventually("it ends", async || servers.primary().await.port() != old.port()).await;
+    servers.fail_over().await;
     let new = servers.primary().await;
 
     eventually("the subscription has moved", async || {
-        new.query::<Vec<String>>(&["PUBSUB", "CHANNELS", "tower-lock:*"]).await.len() == 1
+        new.query::<Vec<String>>(&["PUBSUB", "CHANNELS", "tower-lock:*"]).await.len() == 2
     })
     .await;
     client.wake_up(&mut signals, "after").await;
@@ -56,7 +60,7 @@ async fn a_replaced_primary_is_left_although_it_keeps_its_sockets_and_its_role()
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn mistakes_are_named_and_absent_replicas_are_still_waited_for() {
+async fn mistakes_are_named_and_going_on_alone_takes_a_majority() {
     let setup =
         Setup { password: Some("data"), sentinel_password: Some("watch"), ..Setup::default() };
     let servers = Sentinel::start(&setup).await;
@@ -73,7 +77,13 @@ async fn mistakes_are_named_and_absent_replicas_are_still_waited_for() {
     servers.nodes[1..].iter().for_each(|replica| replica.kill());
     let alone = async || servers.nodes[0].says(&["INFO"], "connected_slaves:0").await;
     eventually("the replicas are gone", alone).await;
+    let client = Client::new(&servers.url());
+    let _signals = client.listen();
+    client.take("alone").await;
+
+    servers.sentinels[1..].iter().for_each(|sentinel| sentinel.kill());
     assert_names(failure("", "").await, "replicas acknowledged");
+    eventually("their word has lapsed", async || client.store.check().await.is_err()).await;
 }
 
 #[tokio::test]
@@ -82,10 +92,10 @@ async fn sentinels_and_data_nodes_each_have_their_own_user() {
     let setup =
         Setup { password: Some("data"), sentinel_password: Some("watch"), ..Setup::default() };
     let servers = Sentinel::start(&setup).await;
-    let rule = crate::suites::documented_acl() + " +role";
+    let rule = crate::suites::documented_acl();
     servers.nodes[0].run(&rule.split_whitespace().collect::<Vec<_>>()).await;
     let asker = &servers.sentinels[0];
-    asker.run(&["ACL", "SETUSER", "asker", "on", ">a+b", "+role", "+sentinel|masters"]).await;
+    asker.run(&["ACL", "SETUSER", "asker", "on", ">a+b", "+sentinel|masters"]).await;
 
     let client = Client::new(&format!(
         "redis+sentinel://locks:secret@{}/{SERVICE}/2?sentinel_username=asker&sentinel_password=a+b",
@@ -108,13 +118,43 @@ async fn a_stale_first_sentinel_is_passed_over_for_good() {
     client.take("key").await;
     assert!(servers.nodes[0].query::<bool>(&["EXISTS", "key"]).await);
 
-    // With a replica missing, each review asks a sentinel whether the primary was replaced.
+    // With a replica missing, the sentinels are asked whether the primary was replaced.
     servers.nodes[2].kill();
     let one_left = async || servers.nodes[0].says(&["INFO"], "connected_slaves:1").await;
     eventually("the replica is gone", one_left).await;
-    old.run(&["CONFIG", "RESETSTAT"]).await;
-    for _review in 0..8 {
-        client.store.check().await.unwrap();
-    }
+    client.take("later").await;
     assert_eq!(old.info("cmdstat_evalsha").await, None);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_planned_failover_loses_no_grant_and_closes_nothing() {
+    let (log, servers) = (Log::capture(), Sentinel::start(&Setup::default()).await);
+    let clients = [(); 2].map(|()| Client::new(&servers.url()));
+    let _signals = clients.each_ref().map(Client::listen);
+    let granted = RefCell::new(Vec::new());
+    let take_keys = async |client: &Client| {
+        loop {
+            let (op, _) = client.take(&format!("key{}", fastrand::u64(..))).await;
+            granted.borrow_mut().push((op.name().to_owned(), Instant::now()));
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    let fail_over = async {
+        eventually("keys are granted", async || granted.borrow().len() > 10).await;
+        servers.fail_over().await;
+        let before = granted.borrow().len();
+        eventually("they are granted again", async || granted.borrow().len() > before + 50).await;
+    };
+    tokio::select! {
+        () = fail_over => {}
+        _ = join_all(clients.iter().map(take_keys)) => {}
+    }
+
+    let (new, granted) = (servers.primary().await, granted.take());
+    let kept: Vec<String> = new.query(&["KEYS", "key*"]).await;
+    assert_eq!(granted.iter().filter(|(name, _)| !kept.contains(name)).count(), 0);
+    assert_eq!(log.count("lost its data"), 0);
+    let pauses = granted.windows(2).map(|pair| pair[1].1 - pair[0].1);
+    println!("the longest pause was {:?}", pauses.max());
 }

@@ -1,15 +1,12 @@
 //! URLs, credentials, certificates, and servers that cannot keep locks.
 
-use std::{io, sync::Arc};
-
-use parking_lot::Mutex;
 use tower_lock::{
     Locker,
     store::{Action, RedisStore, Reply, Store, StoreError},
 };
 
 use crate::{
-    client::{Client, assert_names, hands_over, is_granted, patient_locker, waiter},
+    client::{Client, Log, assert_names, hands_over, patient_locker, waiter},
     support::{
         process::{eventually, free_port},
         proxy::Proxy,
@@ -30,7 +27,8 @@ fn a_wrong_url_is_refused_with_its_cause_and_without_its_password() {
     for (url, cause) in [
         ("redis://:hunter2@127.0.0.1?replica=1", "`replica`"),
         ("redis://:hunter2@127.0.0.1?replicas=all", "`replicas`"),
-        ("redis://:hunter2@127.0.0.1?allow_eviction=maybe", "`allow_eviction`"),
+        ("rediss://:hunter2@127.0.0.1?tlsca=ca.pem", "`tlsca`"),
+        ("redis+cluster://:hunter2@127.0.0.1?family=6", "`family`"),
         ("redis://:hunter2@127.0.0.1:port", "port"),
         ("redis://:hunter2@127.0.0.1/zero", "database"),
         ("redis://:hunter2@", "host"),
@@ -48,9 +46,9 @@ fn a_wrong_url_is_refused_with_its_cause_and_without_its_password() {
         ("redis+sentinel://127.0.0.1/locks?sentinel_password=x&hunter2", "%26"),
         ("redis+sentinel://:ab?hunter2@127.0.0.1/locks?sentinel_password=x", "percent-encode"),
         ("redis+sentinel://a:1/hunter2@127.0.0.1/0?sentinel_password=x", "percent-encode"),
-        ("redis+sentinel://:a?hunter2=&sentinel_password=@127.0.0.1/locks", "unknown parameter"),
+        ("redis+sentinel://:a?hunter2=&sentinel_password=@127.0.0.1/locks", "invalid"),
         ("redis+sentinel://127.0.0.1/locks?sentinel_password:hunter2", "unknown parameter"),
-        ("hunter2", "scheme"),
+        ("hunter2", "must start with"),
     ] {
         let error = RedisStore::from_url(url).expect_err(url);
         assert!(!error.is_transient() && !format!("{error:?}").contains("hunter2"), "{error:?}");
@@ -65,6 +63,10 @@ fn urls_as_people_write_them_are_read_without_a_runtime() {
         "redis://user:hunter2@[::1]:6379/2?Replicas=2&allow_eviction=TRUE",
         "redis://:hunter2@with,comma@127.0.0.1",
         "rediss://127.0.0.1",
+        "valkey://127.0.0.1?protocol=resp3&family=6",
+        "valkeys://default:hunter2@127.0.0.1/#insecure",
+        "unix:/run/redis.sock",
+        "redis+unix:///run/redis.sock?db=1&user=me&pass=hunter2",
         "redis+sentinel://127.0.0.1, 127.0.0.1:26380/locks/1?sentinel_password=a@b+c",
         "rediss+cluster://:hunter2@127.0.0.1:7000,[::1]:7001",
     ] {
@@ -120,7 +122,7 @@ async fn the_wrong_kind_of_server_is_named() {
     let sentinel = RedisServer::start_with(&["--sentinel"]).await;
     assert_names(failure(&sentinel.url()).await, "redis+sentinel://");
     let member = setup.node("cluster-enabled yes").await;
-    assert_names(failure(&member.url()).await, "redis+cluster://");
+    assert_names(failure(&member.url()).await, "no slots assigned");
 }
 
 #[tokio::test]
@@ -155,77 +157,53 @@ async fn databases_have_their_own_locks_and_wake_ups() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn a_server_that_may_evict_is_refused_unless_that_is_accepted() {
-    let server = RedisServer::start_with(&["--maxmemory-policy", "volatile-lru"]).await;
-    assert_names(Locker::connect(&server.url()).await.unwrap_err(), "maxmemory-policy");
-    let lazy = Locker::connect_lazy(&server.url()).unwrap();
-    assert_names(lazy.lock("key").await.unwrap_err(), "volatile-lru");
-
-    Client::new(&format!("{}?allow_eviction=true", server.url())).take("key").await;
-}
-
-#[tokio::test]
-#[ignore = "needs redis-server"]
-async fn a_later_change_of_eviction_policy_is_noticed() {
-    let server = RedisServer::start().await;
-    let [reconnecting, connected] = [(); 2].map(|()| Client::new(&server.url()));
-    let (op, _) = reconnecting.take("key").await;
-    server.run(&["CLIENT", "KILL", "TYPE", "normal"]).await;
-    let _signals = connected.listen();
-    connected.take("other").await;
-    server.run(&["CONFIG", "SET", "maxmemory-policy", "allkeys-lru"]).await;
-
-    assert_names(reconnecting.send(Action::Renew, &op).await.unwrap_err(), "maxmemory-policy");
-    eventually("it is noticed", async || connected.send(Action::Renew, &op).await.is_err()).await;
-    server.run(&["CONFIG", "SET", "maxmemory-policy", "noeviction"]).await;
-    assert!(is_granted(&reconnecting.send(Action::Renew, &op).await));
-}
-
-#[tokio::test]
-#[ignore = "needs redis-server"]
-async fn without_info_the_url_has_to_settle_what_it_would_show() {
-    let server = RedisServer::start_with(&["--rename-command", "INFO", ""]).await;
-    assert_names(failure(&server.url()).await, "INFO");
-    Client::new(&format!("{}?replicas=0&allow_eviction=true", server.url())).take("key").await;
-}
-
-#[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<u8>>>);
-
-impl io::Write for Log {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.lock().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-#[tokio::test]
-#[ignore = "needs redis-server"]
 async fn a_user_without_channels_retries_and_is_told_once() {
-    let (log, server) = (Log::default(), RedisServer::start().await);
-    let writer = log.clone();
-    let subscriber = tracing_subscriber::fmt().with_writer(move || writer.clone()).finish();
-    let _capture = tracing::subscriber::set_default(subscriber);
-    let warnings = || String::from_utf8_lossy(&log.0.lock()).matches("cannot subscribe").count();
+    let (log, server) = (Log::capture(), RedisServer::start().await);
     let rule = crate::suites::documented_acl().replace("&tower-lock:wake:*", "");
     server.run(&rule.split_whitespace().collect::<Vec<_>>()).await;
     let url = format!("redis://locks:secret@{}", server.address());
 
     let client = Client::new(&url);
     let _signals = client.listen();
-    for refusals in ["rejected_calls=1", "rejected_calls=2"] {
-        server.run(&["CLIENT", "KILL", "USER", "locks"]).await;
-        let stats = async || server.info("cmdstat_subscribe").await.unwrap_or_default();
-        eventually("it is refused", async || stats().await.contains(refusals)).await;
-    }
+    eventually("it is refused", async || log.count("cannot subscribe") > 0).await;
     client.take("lock:held").await;
     let reply = client.send(Action::Queue, &client.claim("lock:held")).await;
     assert!(matches!(reply, Ok(Reply::Waiting { will_wake: false, .. })), "{reply:?}");
-    assert_eq!(warnings(), 1);
+    assert_eq!(log.count("cannot subscribe"), 1);
 
     let holder = patient_locker(&url).lock("key").await.unwrap();
     hands_over(holder, waiter(&patient_locker(&url), "key").await).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_socket_is_reached_by_its_url() {
+    let server =
+        RedisServer::start_with(&["--unixsocket", "redis.sock", "--requirepass", "pw"]).await;
+    let url = format!("redis+unix://{}/redis.sock?db=2&pass=pw", server.dir().display());
+    let holder = Locker::connect(&url).await.unwrap().lock("key").await.unwrap();
+    assert!(server.query::<String>(&["INFO", "keyspace"]).await.contains("db2:"));
+    hands_over(holder, waiter(&patient_locker(&url), "key").await).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_setter_changes_no_clone() {
+    let servers = Replicated::start(&Setup::default(), 1).await;
+    let client = Client::new(&servers.url());
+    let (op, _) = client.take("key").await;
+    let lax = Client::on(client.store.clone().replicas(0));
+    servers.nodes[1].freeze();
+    assert_names(client.send(Action::Renew, &op).await.unwrap_err(), "replicas acknowledged");
+    lax.send(Action::Renew, &op).await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_check_tries_what_waiting_and_eviction_need() {
+    let node = Setup::default().evicting("volatile-lru").node("").await;
+    for command in ["zadd", "zrem", "pexpireat", "del", "hset", "hmget", "hscan"] {
+        node.run(&["ACL", "SETUSER", "default", "+@all", &format!("-{command}")]).await;
+        assert!(!failure(&node.url()).await.is_transient(), "{command}");
+    }
 }

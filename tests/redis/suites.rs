@@ -7,8 +7,9 @@ use tower_lock::{conformance::Suite, store::RedisStore};
 
 use crate::support::redis_topologies::{Cluster, Node, Replicated, Sentinel, Setup};
 
-/// Runs the suite, after which only counters may be left on `nodes`.
-async fn conforms(suite: Suite, nodes: Vec<Node>) {
+/// Runs the suite, after which only counters, and the records that anchor them, may be left on `nodes`. Owners'
+/// names take longer to expire than is worth waiting for.
+pub async fn conforms(suite: Suite, nodes: Vec<Node>) {
     let nodes = Rc::new(nodes);
     let leftovers = move || {
         let nodes = nodes.clone();
@@ -16,7 +17,17 @@ async fn conforms(suite: Suite, nodes: Vec<Node>) {
             let mut count = 0;
             for node in &*nodes {
                 let keys: Vec<String> = node.query(&["KEYS", "*"]).await;
-                count += keys.iter().filter(|key| !key.ends_with("_grants")).count();
+                for key in
+                    keys.iter().filter(|key| !key.ends_with("_grants") && !key.contains("_owner:"))
+                {
+                    let fields = node.try_query::<Vec<String>>(&["HKEYS", key]).await;
+                    // A replica in a cluster answers only KEYS.
+                    let is_redirected =
+                        fields.as_ref().is_err_and(|error| error.is_cluster_error());
+                    count += usize::from(
+                        !is_redirected && !fields.is_ok_and(|it| it == ["tower-lock:_"]),
+                    );
+                }
             }
             count
         }
@@ -80,13 +91,11 @@ pub fn documented_acl() -> String {
 async fn the_documented_acl_is_enough() {
     // The suite's keys are not under the default prefix.
     let rule = documented_acl().replace("~lock:* ~tower-lock:*", "~*");
-    let node = Setup::default().node("").await;
+    let node = Setup::default().evicting("volatile-lru").node("").await;
     node.run(&rule.split_whitespace().collect::<Vec<_>>()).await;
     let url = format!("redis://locks:secret@{}/3", node.address());
     Suite::from_url(url).run().await;
 
     let refusals: Vec<redis::Value> = node.query(&["ACL", "LOG"]).await;
-    // The redis crate announces its name, and does not mind a refusal.
-    let matters = |entry: &&redis::Value| !format!("{entry:?}").contains("\"client");
-    assert_eq!(refusals.iter().find(matters), None);
+    assert_eq!(refusals, []);
 }

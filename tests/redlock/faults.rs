@@ -166,3 +166,35 @@ async fn no_instance_starves_although_one_is_further_away() {
     .await;
     assert!(served.borrow().iter().all(|&holds| holds >= 20), "{served:?}");
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn holds_and_permits_outlast_their_eviction_from_every_node() {
+    let nodes = Nodes::start_with(&["--maxmemory-policy", "volatile-lru"]).await;
+    let (locker, rival) = (connect(&nodes.url(), LONG).await, connect(&nodes.url(), LONG).await);
+    let exclusive = locker.lock("one").await.unwrap();
+    let permits =
+        [locker.lock("two").permits(2).await.unwrap(), rival.lock("two").permits(2).await.unwrap()];
+    for node in nodes.iter() {
+        node.run(&["DEL", "lock:one", "lock:two", "tower-lock:_line:lock:two"]).await;
+    }
+
+    let third = connect(&nodes.url(), LONG).await;
+    assert!(matches!(third.try_lock("one").await, Err(Error::Busy)));
+    assert!(matches!(third.try_lock("two").permits(2).await, Err(Error::Busy)));
+    drop((exclusive, permits));
+    third.lock_all(["one", "two"]).await.unwrap().release().await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_new_instance_does_not_take_nodes_that_all_lost_their_data_for_new_ones() {
+    let nodes = Nodes::start().await;
+    let older = connect(&nodes.url(), LONG).await;
+    let _held = older.lock("key").await.unwrap();
+    join_all(nodes.iter().map(|node| node.run(&["FLUSHALL"]))).await;
+
+    let newcomer = Locker::connect_lazy(&nodes.url()).unwrap();
+    assert!(matches!(newcomer.try_lock("key").await, Err(Error::Unavailable(_))));
+    assert!(older.health().await.unwrap_err().to_string().contains("does not vote"));
+}

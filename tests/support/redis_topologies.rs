@@ -21,6 +21,10 @@ pub struct Certificates(TempDir);
 
 impl Certificates {
     pub fn new() -> Self {
+        Self::for_host("127.0.0.1")
+    }
+
+    pub fn for_host(host: &str) -> Self {
         // The default curve takes an unoptimised build so long that leases run out meanwhile.
         let key =
             || KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).expect("a key is generated");
@@ -28,12 +32,26 @@ impl Certificates {
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, "test authority");
         let authority = CertifiedIssuer::self_signed(params, key()).expect("the CA signs itself");
-        let (params, key) = (CertificateParams::new(["127.0.0.1".to_owned()]), key());
+        let (params, key) = (CertificateParams::new([host.to_owned()]), key());
         let cert = params.and_then(|params| params.signed_by(&key, &authority));
         let cert = cert.expect("the CA signs").pem();
 
+        Self::write(authority.pem(), cert, key.serialize_pem())
+    }
+
+    /// One certificate that names no host and is its own authority, as `openssl req -x509` makes.
+    pub fn self_signed() -> Self {
+        let key =
+            KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).expect("a key is generated");
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let cert = params.self_signed(&key).expect("it signs itself").pem();
+        Self::write(cert.clone(), cert, key.serialize_pem())
+    }
+
+    fn write(ca: String, cert: String, key: String) -> Self {
         let files = Self(temp_dir());
-        for (name, pem) in [("ca", authority.pem()), ("cert", cert), ("key", key.serialize_pem())] {
+        for (name, pem) in [("ca", ca), ("cert", cert), ("key", key)] {
             std::fs::write(files.path(name), pem).expect("a PEM file is written");
         }
         files
@@ -64,6 +82,12 @@ impl Setup {
             sentinel_password: Some("other+&secret"),
             config: String::new(),
         }
+    }
+
+    /// With little memory, and this `maxmemory-policy`.
+    pub fn evicting(mut self, policy: &str) -> Self {
+        self.config += &format!("\nmaxmemory 8mb\nmaxmemory-policy {policy}");
+        self
     }
 
     /// One server, with more lines of configuration.
@@ -123,7 +147,7 @@ impl Setup {
                 });
                 let certificates =
                     redis::TlsCertificates { client_tls, root_cert: Some(read("ca")) };
-                redis::Client::build_with_tls(url, certificates)
+                redis::Client::build_with_tls(url + "#insecure", certificates)
             }
             _ => redis::Client::open(url),
         };
@@ -153,6 +177,43 @@ impl Node {
     /// Whether the server is up, and its reply to `command` holds `text`.
     pub async fn says(&self, command: &[&str], text: &str) -> bool {
         self.try_query::<String>(command).await.is_ok_and(|reply| reply.contains(text))
+    }
+
+    /// The path of `ca`, `cert` or `key`.
+    pub fn certificate(&self, name: &str) -> String {
+        self.setup.tls.as_ref().expect("the node has TLS").path(name)
+    }
+
+    /// Writes a megabyte of cache entries into the slot of `beside`. They expire after every lease.
+    pub async fn fill(&self, beside: &str) {
+        let (mut pipe, value) = (redis::pipe(), vec![b'x'; 16 * 1024]);
+        let tag = beside.trim_start_matches('{').split('}').next().unwrap_or_default();
+        for _ in 0..64 {
+            let key = format!("cache:{{{tag}}}{}", fastrand::u64(..));
+            pipe.cmd("SET").arg(key).arg(&value).arg("EX").arg(3600);
+        }
+        if let Ok(mut connection) = self.connection().await {
+            let _ = pipe.exec_async(&mut connection).await;
+        }
+    }
+
+    /// Fills the cache until the lock called `name` is evicted, and its line too.
+    pub async fn fill_until_evicted(&self, name: &str) {
+        eventually("the lock is evicted", async || {
+            self.fill(name).await;
+            let keys: Vec<String> = self.query(&["KEYS", &format!("*{name}")]).await;
+            keys.is_empty()
+        })
+        .await;
+    }
+
+    pub async fn drop_filling(&self) {
+        let keys: Vec<String> = self.try_query(&["KEYS", "cache:*"]).await.unwrap_or_default();
+        let _ = self
+            .try_query::<()>(&Vec::from_iter(
+                ["DEL"].into_iter().chain(keys.iter().map(|key| &**key)),
+            ))
+            .await;
     }
 
     pub async fn is_primary(&self) -> bool {
@@ -234,6 +295,17 @@ impl Sentinel {
             }
         }
         panic!("no sentinel answers");
+    }
+
+    /// Has the first sentinel replace a primary that works.
+    pub async fn fail_over(&self) {
+        let old = self.primary().await.port();
+        eventually("the primary is replaced", async || {
+            let _ = self.sentinels[0].says(&["SENTINEL", "FAILOVER", SERVICE], "OK").await;
+            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+            self.primary().await.port() != old
+        })
+        .await;
     }
 
     /// Waits until the last failover is over, and returns the primary.
@@ -345,6 +417,10 @@ impl Cluster {
             })
             .await;
         }
+    }
+
+    pub async fn first_shard_of_key(&self, key: &str) -> usize {
+        Self::first_shard_of(self.nodes[0].query(&["CLUSTER", "KEYSLOT", key]).await)
     }
 
     /// The shard that a slot starts in.

@@ -1,163 +1,242 @@
-//! Turns a batch into calls of `claims.lua`, and their answers into replies.
+//! Turns a batch into calls for one server, and their answers into replies.
 
-use std::fmt;
+use std::{fmt, sync::Arc, time::Duration};
 
-use redis::Value;
+use redis::{RedisWrite, Value};
 
-use super::{
-    RedisStore,
-    call::{CLAIMS, Call, Effect, Slot},
-    error,
-    node::Answer,
+use super::server::{
+    Answer, Call, Effect, Node, Request, Script, Shape, Slot, View, error, script,
 };
-use crate::store::{Action, Op, Reply, StoreError};
+use crate::store::{Action, Mode, Op, Reply, StoreError};
 
-// The statuses of `lone.lua`.
+static ONE_SLOT: Script = script!("lua/one_slot.lua" with
+    load_clock = "server/lua/clock.lua",
+    load_counter = "server/lua/counter.lua",
+    load_record = "server/lua/record.lua",
+    load_batch = "server/lua/batch.lua",
+    load_idle = "server/lua/idle.lua",
+    load_line = "server/lua/line.lua",
+    load_terms = "lua/terms.lua",
+    load_claims = "lua/claims.lua",
+);
+
+static ONE_SHARD: Script = script!("lua/one_shard.lua" with
+    load_clock = "server/lua/clock.lua",
+    load_counter = "server/lua/counter.lua",
+    load_record = "server/lua/record.lua",
+    load_batch = "server/lua/batch.lua",
+    load_line = "server/lua/line.lua",
+    load_terms = "lua/terms.lua",
+    load_claims = "lua/claims.lua",
+);
+
+// The statuses of `claims.lua`.
 const ABSENT: i64 = 0;
 const GRANTED: i64 = 1;
 const WAITING: i64 = 2;
 const MISMATCH: i64 = 3;
 const CLOSED: i64 = 4;
 
-type Replies = Vec<Result<Reply, StoreError>>;
+pub(super) type Replies = Vec<Result<Reply, StoreError>>;
 
-impl RedisStore {
-    pub(super) async fn apply_batch(&self, batch: &[Op]) -> Result<Replies, StoreError> {
-        if batch.is_empty() {
-            return Ok(Vec::new());
-        }
-        self.history.note_leases(batch);
-        if self.topology.slot_count() > 1 {
-            return Box::pin(self.apply_by_slot(batch)).await;
-        }
-        let ops = Vec::from_iter(batch);
-        let call = self.encode(Slot::default(), &ops);
-        let answer = self.topology.run(&[&call]).await?.pop().ok_or_else(error::malformed)??;
-        self.decode(&call, &ops, &answer)
+/// An operation, with what the store adds to it.
+#[derive(Clone, Copy)]
+pub(super) struct Item<'a> {
+    pub(super) op: &'a Op,
+    /// Its key's slot, once that is looked for.
+    pub(super) slot: Slot,
+    /// The grant number of a hold that is to be put back after a loss of data.
+    pub(super) kept: Option<u64>,
+}
+
+impl<'a> Item<'a> {
+    pub(super) fn new(op: &'a Op) -> Self {
+        Self { op, slot: Slot::WHOLE, kept: None }
     }
 
-    async fn apply_by_slot(&self, batch: &[Op]) -> Result<Replies, StoreError> {
-        let slots = batch.iter().map(|op| self.topology.slot_of(op.name()));
-        let mut sorted: Vec<_> = slots.zip(0..).collect();
-        sorted.sort_unstable_by_key(|&(slot, index)| (slot.number, index));
-        let ops: Vec<&Op> = sorted.iter().map(|&(_, index)| &batch[index]).collect();
-
-        let (mut calls, mut rest) = (Vec::new(), &ops[..]);
-        for run in sorted.chunk_by(|(a, _), (b, _)| a.number == b.number) {
-            let ops = rest.split_off(..run.len()).expect("the runs add up to the batch");
-            calls.push((self.encode(run[0].0, ops), ops, run));
+    pub(super) fn find_slot(&mut self) {
+        if self.slot == Slot::WHOLE {
+            self.slot = Slot::of(self.op.name());
         }
+    }
 
-        let scripts = Vec::from_iter(calls.iter().map(|call| &call.0));
-        let has_new_claims = |index: usize| calls[index].1.iter().any(|op| is_new(op));
-        let answers = self.run_witnessed(&scripts, has_new_claims).await?;
+    pub(super) fn is_new(&self) -> bool {
+        matches!(self.op.action, Action::Try | Action::Queue)
+    }
+}
 
-        let mut replies = vec![Ok(Reply::Absent); batch.len()];
-        for ((call, ops, run), (answer, refusal)) in calls.iter().zip(answers) {
-            let decoded = answer.and_then(|answer| self.decode(call, ops, &answer));
-            let mut decoded = decoded.unwrap_or_else(|error| vec![Err(error); ops.len()]);
-            if let Some(refusal) = refusal {
-                let new = decoded.iter_mut().zip(*ops).filter(|(_, op)| is_new(op));
-                refuse_claims(new.map(|(reply, _)| reply), &refusal);
+/// Applies operations whose keys are all on one server.
+pub(super) async fn apply(node: &Arc<Node>, items: &[Item<'_>]) -> Result<Replies, StoreError> {
+    let mut by_slot = None;
+    let mut answers = node
+        .run(|view| {
+            by_slot = (view.shape == Shape::BySlot).then(|| BySlot::new(items));
+            match &by_slot {
+                Some(by_slot) => by_slot.calls(view),
+                None if view.shape == Shape::AcrossSlots => vec![across_slots(view, items)],
+                None => vec![within(Slot::WHOLE, view, items)],
             }
-            run.iter().zip(decoded).for_each(|(&(_, index), reply)| replies[index] = reply);
+        })
+        .await?;
+    match by_slot {
+        Some(by_slot) => Ok(by_slot.replies(node, answers)),
+        None => decode(node, items, &answers.pop().ok_or_else(error::malformed)??),
+    }
+}
+
+/// A batch for a server that takes one slot in a script.
+///
+/// A slot's own counter shows a loss of data only to those who have just seen it. So new claims
+/// are followed by a call on the witness, which all instances watch, and count only if that is open.
+struct BySlot<'a> {
+    /// Sorted by slot, and otherwise in their order.
+    items: Vec<Item<'a>>,
+    /// Where each stands in the batch.
+    places: Vec<usize>,
+}
+
+impl<'a> BySlot<'a> {
+    fn new(items: &[Item<'a>]) -> Self {
+        // Only the witness could tell whether a lost hold may be put back.
+        let items = items.iter().map(|&item| Item { kept: None, ..item });
+        let mut sorted = Vec::from_iter(items.zip(0..));
+        sorted.iter_mut().for_each(|(item, _)| item.find_slot());
+        sorted.sort_by_key(|(item, _)| item.slot);
+        let (items, places) = sorted.into_iter().unzip();
+        Self { items, places }
+    }
+
+    fn runs(&self) -> impl Iterator<Item = &[Item<'a>]> {
+        self.items.chunk_by(|a, b| a.slot == b.slot)
+    }
+
+    fn calls(&self, view: &View<'_>) -> Vec<Call> {
+        let witness =
+            self.items.iter().any(Item::is_new).then(|| Request::Check.on_witness(view, "0"));
+        self.runs().map(|run| within(run[0].slot, view, run)).chain(witness).collect()
+    }
+
+    fn replies(&self, node: &Node, answers: Vec<Result<Answer, StoreError>>) -> Replies {
+        let mut answers = answers.into_iter();
+        let decoded = self.runs().zip(&mut answers).flat_map(|(run, answer)| {
+            let decoded = answer.and_then(|answer| decode(node, run, &answer));
+            decoded.unwrap_or_else(|error| vec![Err(error); run.len()])
+        });
+        let mut replies = vec![Ok(Reply::Absent); self.items.len()];
+        decoded.zip(&self.places).for_each(|(reply, &place)| replies[place] = reply);
+
+        let verdict = answers.next().map(|witness| witness.and_then(|witness| witness.is_open()));
+        // A witness that is on its way to another shard must not stop this one.
+        if let Some(refusal) = verdict.and_then(Result::err).filter(|it| !error::is_moving(it)) {
+            for (_, &place) in self.items.iter().zip(&self.places).filter(|(item, _)| item.is_new())
+            {
+                replies[place] = Err(refusal.clone());
+            }
         }
-        Ok(replies)
+        replies
     }
+}
 
-    fn encode(&self, slot: Slot, ops: &[&Op]) -> Call {
-        let withdrawals = leading_withdrawals(ops);
-        let effect = if withdrawals == ops.len() { Effect::Plain } else { Effect::Grants };
-        let mut call = Call::new(&CLAIMS, slot, effect, ops.iter().map(|op| op.name()));
-        self.history.brief(&mut call);
-        // With replicas a waiter confirms anyway, and a cluster counts only one node's subscribers.
-        let enters_on_wake_up = self.policy.replicas() == 0 && self.topology.slot_count() == 1;
-        call.add_batch(ops.iter().map(|&op| (op, Terms(op, enters_on_wake_up))));
-        call
-    }
+fn within(slot: Slot, view: &View<'_>, items: &[Item<'_>]) -> Call {
+    let names = items.iter().map(|item| item.op.name());
+    let mut call = Call::within(slot, &ONE_SLOT, view, effect(items), names);
+    call.add_batch(items.iter().map(|item| (item.op, Terms::new(item, view))));
+    call
+}
 
-    fn decode(&self, call: &Call, ops: &[&Op], answer: &Answer) -> Result<Replies, StoreError> {
-        let [Value::Int(grant), exceptions @ ..] = self.read(call, answer)? else {
+fn across_slots(view: &View<'_>, items: &[Item<'_>]) -> Call {
+    let names = items.iter().map(|item| item.op.name());
+    let mut call = Call::across_slots(&ONE_SHARD, view, effect(items), names.clone());
+    call.add_batch(items.iter().map(|item| (item.op, Terms::new(item, view))));
+    call.command.arg(view.witness.tag());
+    call.command.arg(String::from_iter(items.iter().map(|item| item.slot.tag())));
+    names.for_each(|name| call.command.write_arg(name.as_bytes()));
+    call
+}
+
+fn effect(items: &[Item<'_>]) -> Effect {
+    if leading_withdrawals(items) == items.len() { Effect::Plain } else { Effect::Grants }
+}
+
+fn leading_withdrawals(items: &[Item<'_>]) -> usize {
+    items.iter().take_while(|item| item.op.action == Action::Withdraw).count()
+}
+
+fn decode(node: &Node, items: &[Item<'_>], answer: &Answer) -> Result<Replies, StoreError> {
+    let [Value::Int(grant), exceptions @ ..] = answer.rest() else {
+        return Err(error::malformed());
+    };
+    let (withdrawals, others) = items.split_at(leading_withdrawals(items));
+    let granted =
+        |item: &Item<'_>| Ok(Reply::Granted { grant: *grant as u64, valid_for: item.op.lease });
+    let absent = withdrawals.iter().map(|_| Ok(Reply::Absent));
+    let mut replies: Replies = absent.chain(others.iter().map(granted)).collect();
+
+    for exception in exceptions.chunks(3) {
+        let [Value::Int(number), Value::Int(status), value] = exception else {
             return Err(error::malformed());
         };
-        let (withdrawals, others) = ops.split_at(leading_withdrawals(ops));
-        let granted = |op: &&Op| Ok(Reply::Granted { grant: *grant as u64, valid_for: op.lease });
-        let absent = withdrawals.iter().map(|_| Ok(Reply::Absent));
-        let mut replies: Replies = absent.chain(others.iter().map(granted)).collect();
-
-        for exception in exceptions.chunks(3) {
-            let [Value::Int(number), Value::Int(status), value] = exception else {
-                return Err(error::malformed());
-            };
-            let index = (*number as usize).wrapping_sub(1);
-            let op = ops.get(index).ok_or_else(error::malformed)?;
-            replies[index] = self.reply(op, *status, value);
-        }
-        if let Err(unacknowledged) = answer.acknowledged() {
-            refuse_claims(replies.iter_mut(), &unacknowledged);
-        }
-        Ok(replies)
-    }
-
-    fn reply(&self, op: &Op, status: i64, value: &Value) -> Result<Reply, StoreError> {
-        match (status, value) {
+        let index = (*number as usize).wrapping_sub(1);
+        let op = items.get(index).ok_or_else(error::malformed)?.op;
+        replies[index] = match (*status, value) {
             (ABSENT, _) => Ok(Reply::Absent),
             (GRANTED, &Value::Int(grant)) => {
                 Ok(Reply::Granted { grant: grant as u64, valid_for: op.lease })
             }
             (WAITING, &Value::Int(holder_tells)) => Ok(Reply::Waiting {
                 valid_for: op.waiting_lease(),
-                will_wake: holder_tells == 1 && self.subscribed.contains(op.claim.instance),
+                will_wake: holder_tells == 1
+                    && node.context().subscribed.contains(op.claim.instance),
             }),
             (MISMATCH, &Value::Int(permits)) => Ok(Reply::Mismatch { permits: permits as u32 }),
             (CLOSED, &Value::Int(millis)) => Err(error::closed(millis)),
             (_, Value::BulkString(message)) => Err(error::in_script(message)),
             _ => Err(error::malformed()),
-        }
-    }
-}
-
-/// Fails the replies that give a claim a hold or a place.
-fn refuse_claims<'a>(
-    replies: impl Iterator<Item = &'a mut Result<Reply, StoreError>>,
-    error: &StoreError,
-) {
-    for reply in replies {
-        if matches!(reply, Ok(Reply::Granted { .. } | Reply::Waiting { .. })) {
-            *reply = Err(error.clone());
-        }
-    }
-}
-
-fn is_new(op: &Op) -> bool {
-    matches!(op.action, Action::Try | Action::Queue)
-}
-
-fn leading_withdrawals(ops: &[&Op]) -> usize {
-    ops.iter().take_while(|op| op.action == Action::Withdraw).count()
-}
-
-/// All that the script needs of an operation but its key and its claim.
-struct Terms<'a>(&'a Op, bool);
-
-impl PartialEq for Terms<'_> {
-    fn eq(&self, Self(other, _): &Self) -> bool {
-        (self.0.action, self.0.mode, self.0.lease) == (other.action, other.mode, other.lease)
-    }
-}
-
-impl fmt::Display for Terms<'_> {
-    fn fmt(&self, text: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let &Self(op, enters_on_wake_up) = self;
-        let action = match op.action {
-            Action::Withdraw => 'w',
-            Action::Renew => 'r',
-            Action::Try => 't',
-            Action::Queue => 'q',
         };
-        let [lease, waiting] = [op.lease, op.waiting_lease()].map(|lease| lease.as_millis() as u64);
-        write!(text, "{action} {} {lease} {waiting}", op.mode)?;
-        if enters_on_wake_up && lease > waiting {
+    }
+    if let Err(unacknowledged) = &answer.acknowledged {
+        for reply in &mut replies {
+            if matches!(reply, Ok(Reply::Granted { .. } | Reply::Waiting { .. })) {
+                *reply = Err(unacknowledged.clone());
+            }
+        }
+    }
+    Ok(replies)
+}
+
+/// All that `terms.lua` needs of an operation but its key and its claim.
+#[derive(PartialEq)]
+struct Terms {
+    action: Action,
+    mode: Mode,
+    lease: Duration,
+    waiting_lease: Duration,
+    kept: Option<u64>,
+    enters_on_wakeup: bool,
+}
+
+impl Terms {
+    fn new(&Item { op, kept, .. }: &Item<'_>, view: &View<'_>) -> Self {
+        let (action, mode, lease, waiting_lease) =
+            (op.action, op.mode, op.lease, op.waiting_lease());
+        Self { action, mode, lease, waiting_lease, kept, enters_on_wakeup: view.trusts_wakeups }
+    }
+}
+
+impl fmt::Display for Terms {
+    fn fmt(&self, text: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [lease, waiting] =
+            [self.lease, self.waiting_lease].map(|lease| lease.as_millis() as u64);
+        let action = match (self.action, self.kept) {
+            (Action::Renew, Some(grant)) => return write!(text, "k {} {lease} {grant}", self.mode),
+            (Action::Withdraw, _) => 'w',
+            (Action::Renew, _) => 'r',
+            (Action::Try, _) => 't',
+            (Action::Queue, _) => 'q',
+        };
+        write!(text, "{action} {} {lease} {waiting}", self.mode)?;
+        if self.enters_on_wakeup && lease > waiting {
+            // The fraction of `line.lua`: the lease, rounded down to two digits.
             let power = (lease.ilog10() - 1).min(9);
             let wanted = u64::from(power) * 100 + (lease / 10_u64.pow(power)).min(99);
             write!(text, ".{:010}", wanted * (10_u64.pow(10) / 1024))?;

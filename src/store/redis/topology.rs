@@ -1,121 +1,95 @@
 //! Which primary a call goes to.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-#[cfg(feature = "redis-cluster")]
-use super::cluster::{self, Cluster};
 use super::{
-    call::{Call, Slot},
-    connection::{Dialer, Session},
-    node::{Answer, Node, Source},
-    policy::Policy,
-    url::{Kind, RedisUrl},
+    cluster::Cluster,
+    sentinel::Sentinels,
+    server::{Context, Endpoint, FixedAddress, Kind, Node, RedisUrl, Session},
 };
 use crate::store::StoreError;
 
+/// What a store was made from.
+#[derive(Clone)]
+pub(super) enum Source {
+    Url(Box<RedisUrl>),
+    Pool(Endpoint),
+}
+
 pub(super) enum Topology {
-    /// One primary at a time, at a fixed address or found through sentinels.
+    /// One primary at a time: a pool's, or the one that sentinels name.
     Primary(Arc<Node>),
-    #[cfg(feature = "redis-cluster")]
     Cluster(Cluster),
+    /// A plain URL, which may turn out to lead to a node of a cluster.
+    Either(Arc<Node>, Cluster),
+}
+
+pub(super) enum Route<'a> {
+    Primary(&'a Arc<Node>),
+    Cluster(&'a Cluster),
 }
 
 impl Topology {
-    pub(super) fn new(url: &RedisUrl, policy: &Arc<Policy>) -> Result<Self, StoreError> {
-        let source = match url.kind {
-            Kind::Redlock => return Err(StoreError::permanent("this URL is for `RedlockStore`")),
-            Kind::Single => Source::Fixed(Dialer::Client(url.client(&url.servers[0])?.into())),
-            #[cfg(feature = "redis-sentinel")]
-            Kind::Sentinel => {
-                // Sentinels are there to promote a replica, even if none is up just now.
-                policy.note_replicas();
-                Source::Sentinels(super::sentinel::Sentinels::new(url)?.into())
-            }
-            #[cfg(not(feature = "redis-sentinel"))]
-            Kind::Sentinel => return Err(super::url::missing_feature("redis-sentinel")),
-            #[cfg(feature = "redis-cluster")]
-            Kind::Cluster => return Cluster::new(url, policy.clone()).map(Self::Cluster),
-            #[cfg(not(feature = "redis-cluster"))]
-            Kind::Cluster => return Err(super::url::missing_feature("redis-cluster")),
+    pub(super) fn new(source: &Source, context: &Arc<Context>) -> Self {
+        let fixed = |endpoint| Node::new(FixedAddress(endpoint), context.clone());
+        let url = match source {
+            Source::Pool(pool) => return Self::Primary(fixed(pool.clone())),
+            Source::Url(url) => url,
         };
-        Ok(Self::Primary(Node::new(source, policy.clone())))
-    }
-
-    pub(super) fn slot_count(&self) -> usize {
-        match self {
-            Self::Primary(_) => 1,
-            #[cfg(feature = "redis-cluster")]
-            Self::Cluster(_) => cluster::SLOT_COUNT.into(),
+        let cluster = || Cluster::new(url, context.clone());
+        match url.kind {
+            Kind::Sentinel => Self::Primary(Node::new(Sentinels::new(url), context.clone())),
+            Kind::Cluster => Self::Cluster(cluster()),
+            _ => Self::Either(fixed(url.dialer.at(url.addresses[0].clone())), cluster()),
         }
     }
 
-    #[cfg_attr(not(feature = "redis-cluster"), expect(unused_variables))]
-    pub(super) fn slot_of(&self, name: &str) -> Slot {
-        match self {
-            Self::Primary(_) => Slot::default(),
-            #[cfg(feature = "redis-cluster")]
-            Self::Cluster(_) => cluster::slot_of(name),
+    pub(super) async fn route(&self) -> Result<Route<'_>, StoreError> {
+        if let (Self::Either(..), Route::Primary(node)) = (self, self.known_route())
+            && let Err(error) = node.session().await
+            && let Route::Primary(_) = self.known_route()
+        {
+            return Err(error);
+        }
+        Ok(self.known_route())
+    }
+
+    pub(super) async fn nodes(&self) -> Result<Vec<Arc<Node>>, StoreError> {
+        match self.route().await? {
+            Route::Primary(node) => Ok(vec![node.clone()]),
+            Route::Cluster(cluster) => cluster.nodes().await,
         }
     }
 
-    /// One slot of each primary.
-    pub(super) async fn sample_slots(&self) -> Result<Vec<Slot>, StoreError> {
-        match self {
-            Self::Primary(_) => Ok(vec![Slot::default()]),
-            #[cfg(feature = "redis-cluster")]
-            Self::Cluster(cluster) => cluster.sample_slots().await,
+    pub(super) fn known_nodes(&self) -> Vec<Arc<Node>> {
+        match self.known_route() {
+            Route::Primary(node) => vec![node.clone()],
+            Route::Cluster(cluster) => cluster.known_nodes(),
         }
     }
 
-    /// For each slot, the sample slot of its primary.
-    pub(super) async fn samples_beside(
-        &self,
-        slots: impl Iterator<Item = Slot>,
-    ) -> Result<Vec<Slot>, StoreError> {
-        match self {
-            Self::Primary(_) => Ok(slots.collect()),
-            #[cfg(feature = "redis-cluster")]
-            Self::Cluster(cluster) => cluster.samples_beside(slots).await,
-        }
-    }
-
-    /// All the slots of the primary that has this one.
-    pub(super) fn slots_beside(&self, slot: Slot) -> Vec<Slot> {
-        match self {
-            Self::Primary(_) => vec![slot],
-            #[cfg(feature = "redis-cluster")]
-            Self::Cluster(cluster) => cluster.slots_beside(slot),
-        }
-    }
-
-    /// Answers each call, in order.
-    pub(super) async fn run(
-        &self,
-        calls: &[&Call],
-    ) -> Result<Vec<Result<Answer, StoreError>>, StoreError> {
-        match self {
-            Self::Primary(node) => Ok(node.run(calls, false).await?.into_iter().map(Ok).collect()),
-            #[cfg(feature = "redis-cluster")]
-            Self::Cluster(cluster) => cluster.run(calls).await,
-        }
-    }
-
-    /// Vets the primary of a slot again.
-    #[cfg_attr(not(feature = "redis-cluster"), expect(unused_variables))]
-    pub(super) async fn review(&self, slot: Slot) -> Result<(), StoreError> {
-        match self {
-            Self::Primary(node) => node.review().await,
-            #[cfg(feature = "redis-cluster")]
-            Self::Cluster(cluster) => cluster.review(slot).await,
-        }
-    }
-
-    /// A session with a server that hears every wake-up.
+    /// Any primary will do for a subscription, since a cluster passes messages on to all.
     pub(super) async fn any_session(&self) -> Result<Arc<Session>, StoreError> {
+        let mut nodes = self.nodes().await?;
+        fastrand::shuffle(&mut nodes);
+        let sessions = nodes.iter().map(|node| Box::pin(node.session()));
+        futures_util::future::select_ok(sessions).await.map(|(session, _)| session)
+    }
+
+    /// A call has failed, so a cluster may have changed.
+    pub(super) fn doubt(&self) {
+        if let Route::Cluster(cluster) = self.known_route() {
+            cluster.doubt();
+        }
+    }
+
+    fn known_route(&self) -> Route<'_> {
         match self {
-            Self::Primary(node) => node.session().await,
-            #[cfg(feature = "redis-cluster")]
-            Self::Cluster(cluster) => cluster.any_session().await,
+            Self::Either(node, cluster) if node.context().is_cluster.load(Relaxed) => {
+                Route::Cluster(cluster)
+            }
+            Self::Primary(node) | Self::Either(node, _) => Route::Primary(node),
+            Self::Cluster(cluster) => Route::Cluster(cluster),
         }
     }
 }

@@ -1,10 +1,23 @@
 //! What `votes.lua` is asked, and what it answers.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
-use redis::{Cmd, Value};
+use redis::Value;
 
-use crate::store::{Action, Mode, Op, RedisStore, StoreError};
+use crate::store::{
+    Action, Mode, Op, StoreError,
+    redis::server::{Call, Effect, Node, Script, Slot, error, script},
+};
+
+static VOTES: Script = script!("lua/votes.lua" with
+    load_clock = "../redis/server/lua/clock.lua",
+    load_counter = "../redis/server/lua/counter.lua",
+    load_record = "../redis/server/lua/record.lua",
+    load_batch = "../redis/server/lua/batch.lua",
+    load_idle = "../redis/server/lua/idle.lua",
+    load_line = "../redis/server/lua/line.lua",
+    load_wants = "lua/wants.lua",
+);
 
 /// One thing to do to one claim, which goes by the id that the nodes know it under.
 #[derive(Clone)]
@@ -86,20 +99,37 @@ pub(super) struct Votes {
     pub(super) run_id: String,
     /// Empty on a node that has never voted since it last lost its data.
     pub(super) founders: String,
+    /// In the answer to an empty ballot: why the node takes no new locks, if it does not.
+    pub(super) abstention: Option<StoreError>,
 }
 
 impl Ballot {
-    pub(super) async fn put_to(&self, node: &RedisStore) -> Result<Votes, StoreError> {
-        let steps = self.steps.iter().map(|step| (&step.op, step.terms(self.number)));
-        let finish = |command: &mut Cmd| {
-            command.arg(self.number).arg(self.usual_lease).arg(self.founders.as_str());
-        };
-        node.vote(steps, finish, |last, rest| self.read(last, rest)).await
+    pub(super) async fn put_to(&self, node: &Arc<Node>) -> Result<Votes, StoreError> {
+        let longest = self.steps.iter().map(|step| step.op.lease).max();
+        node.context().note_lease(longest.unwrap_or_default());
+        let grants = self.steps.iter().any(|step| step.op.action != Action::Withdraw);
+        let effect = if grants { Effect::Grants } else { Effect::Plain };
+        let answer = node.run_one(|view| {
+            let names = self.steps.iter().map(|step| step.op.name());
+            let mut call = Call::within(Slot::WHOLE, &VOTES, view, effect, names);
+            call.add_batch(self.steps.iter().map(|step| (&step.op, step.terms(self.number))));
+            call.command.arg(self.number).arg(self.usual_lease).arg(self.founders.as_str());
+            call
+        });
+        let answer = answer.await?;
+        self.read(answer.counter, answer.rest()).ok_or_else(error::malformed)
     }
 
     fn read(&self, counter_after: u64, reply: &[Value]) -> Option<Votes> {
         use Value::{BulkString, Int};
-        let [Int(before), Int(time), BulkString(run_id), BulkString(founders), others @ ..] = reply
+        let [
+            Int(before),
+            Int(time),
+            BulkString(run_id),
+            BulkString(founders),
+            Int(abstains),
+            others @ ..,
+        ] = reply
         else {
             return None;
         };
@@ -110,10 +140,8 @@ impl Ballot {
                 (0, _) => Vote::No,
                 (1, &Int(slot)) => Vote::Yes { slot: slot as u32 },
                 (2, &Int(permits)) => Vote::Mismatch { permits: permits as u32 },
-                (3, _) => Vote::Failed(StoreError::transient(
-                    "it may have forgotten locks, and does not vote until a lease has passed",
-                )),
-                (_, BulkString(message)) => Vote::Failed(RedisStore::failure_in_script(message)),
+                (3, _) => Vote::Failed(abstention()),
+                (_, BulkString(message)) => Vote::Failed(error::in_script(message)),
                 _ => return None,
             };
         }
@@ -124,6 +152,11 @@ impl Ballot {
             time: *time as u64,
             run_id: String::from_utf8(run_id.clone()).ok()?,
             founders: String::from_utf8(founders.clone()).ok()?,
+            abstention: (*abstains == 1).then(abstention),
         })
     }
+}
+
+fn abstention() -> StoreError {
+    StoreError::transient("it may have forgotten locks, and does not vote until a lease has passed")
 }

@@ -21,7 +21,7 @@ impl RedlockStore {
         batch: &[Op],
     ) -> Result<Vec<Result<Reply, StoreError>>, StoreError> {
         let places = |op: &Op| matches!(op.action, Action::Try | Action::Queue);
-        if self.founders.get().is_none() && batch.iter().any(places) {
+        if !self.has_surveyed() && batch.iter().any(places) {
             Box::pin(self.survey()).await?;
         }
         let mut replies = vec![Ok(Reply::Absent); batch.len()];

@@ -16,11 +16,11 @@ use crate::store::{Action, ClaimId, Mode, Op};
 const MARGIN: Duration = Duration::from_secs(10);
 
 pub(super) struct Claims {
-    known: HashMap<ClaimId, Claim>,
+    known: HashMap<ClaimId, Placement>,
     attempts: u64,
 }
 
-struct Claim {
+struct Placement {
     attempt: ClaimId,
     mode: Mode,
     slot: u32,
@@ -40,7 +40,7 @@ impl Claims {
             Action::Withdraw | Action::Renew => self.known.get_mut(&op.claim)?,
             Action::Try | Action::Queue => self.known.entry(op.claim).or_insert_with(|| {
                 self.attempts += 1;
-                Claim::new(op, self.attempts, now)
+                Placement::new(op, self.attempts, now)
             }),
         };
         let mut step = op.clone();
@@ -51,7 +51,7 @@ impl Claims {
             Action::Renew => return None,
             Action::Try | Action::Queue => Action::Try,
         };
-        if (op.action, claim.mode, op.mode) == (Action::Renew, Mode::Exclusive, Mode::Shared) {
+        if op.action == Action::Renew && claim.mode.downgrades_to(op.mode) {
             claim.mode = Mode::Shared;
         }
         claim.is_leaving = step.action == Action::Withdraw;
@@ -88,6 +88,10 @@ impl Claims {
         true
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.known.is_empty()
+    }
+
     pub(super) fn forget(&mut self, id: ClaimId) {
         self.known.remove(&id);
     }
@@ -104,7 +108,7 @@ impl Claims {
     }
 }
 
-impl Claim {
+impl Placement {
     fn new(op: &Op, serial: u64, now: Instant) -> Self {
         let slot = match op.mode {
             // So that instances seldom go for the same one.

@@ -14,6 +14,7 @@ mod tally;
 mod voter;
 
 use std::{
+    collections::HashSet,
     fmt,
     sync::{
         Arc, OnceLock,
@@ -29,8 +30,9 @@ use tokio::time::{Instant, sleep};
 
 use self::{claims::Claims, round::Round, voter::Voter};
 use super::{
-    Capabilities, Inspection, Listener, Op, RedisStore, Reply, Signal, Store, StoreError,
-    async_trait,
+    Capabilities, Credentials, Inspection, KeyReport, Listener, Op, Page, Reply, Signal, Store,
+    StoreError, async_trait,
+    redis::server::{Context, FixedAddress, Kind, Node, RedisUrl, keep_watch, pass_on_wakeups},
 };
 
 const CATCH_UP_INTERVAL: Duration = Duration::from_millis(200);
@@ -41,6 +43,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// It goes on working while a minority of them is down. It keeps no queue, so it offers no strict
 /// order. [`Locker::connect`](crate::Locker::connect) makes one from a URL.
 pub struct RedlockStore {
+    url: RedisUrl,
     voters: Vec<Arc<Voter>>,
     claims: Mutex<Claims>,
     /// The run ids of the nodes that need not wait for a lease after their start.
@@ -55,34 +58,62 @@ impl RedlockStore {
     /// use.
     ///
     /// `rediss+redlock://` turns on TLS. The credentials, the database and the parameters, which are
-    /// those of [`RedisStore::from_url`], apply to every node.
+    /// those of [`RedisStore::from_url`](super::RedisStore::from_url), apply to every node.
     ///
     /// # Errors
     ///
-    /// As for [`RedisStore::from_url`], or an address is given twice.
+    /// As for [`RedisStore::from_url`](super::RedisStore::from_url), or an address is given twice.
     pub fn from_url(url: &str) -> Result<Self, StoreError> {
-        let mut voters: Vec<Arc<Voter>> = Vec::new();
-        for (address, node) in RedisStore::for_each_host(url)? {
-            if voters.iter().any(|voter| voter.address.eq_ignore_ascii_case(&address)) {
-                return Err(StoreError::permanent(format!(
-                    "the Redlock node {address} is given twice, and nodes must be independent"
-                )));
-            }
-            voters.push(Voter::new(address, node));
+        let url = RedisUrl::parse(url)?;
+        if url.kind != Kind::Redlock {
+            return Err(StoreError::permanent("a Redlock URL starts with `redlock://`"));
         }
-        Ok(Self {
-            voters,
+        let mut addresses = HashSet::new();
+        let mut names = url.addresses.iter().map(|address| address.to_string().to_lowercase());
+        match names.find(|name| !addresses.insert(name.clone())) {
+            Some(twice) => Err(StoreError::permanent(format!(
+                "the Redlock node {twice} is given twice, and nodes must be independent"
+            ))),
+            None => Ok(Self::new(url)),
+        }
+    }
+
+    /// Logs in to every node with credentials that rotate. Default: those in the URL.
+    #[must_use]
+    pub fn credentials(mut self, credentials: Credentials) -> Self {
+        self.url.dialer.credentials = Some(credentials);
+        Self::new(self.url)
+    }
+
+    fn new(url: RedisUrl) -> Self {
+        let voters = url.addresses.iter().map(|address| {
+            let authority = FixedAddress(url.dialer.at(address.clone()));
+            Voter::new(address.to_string(), Node::new(authority, Context::new(url.replicas)))
+        });
+        Self {
+            voters: voters.collect(),
+            url,
             claims: Mutex::new(Claims::new()),
             founders: OnceLock::new(),
             last_number: AtomicU64::new(0),
             usual_lease: AtomicU64::new(0),
-        })
+        }
+    }
+
+    async fn attend(&self, node: &Arc<Node>, listener: &Listener) {
+        let context = node.context();
+        context.add_locker(listener);
+        tokio::join!(
+            pass_on_wakeups(context, listener, None, || node.session()),
+            keep_watch(context, || vec![node.clone()], || !self.claims.lock().is_empty()),
+        );
     }
 
     /// Passes on the nodes' signals, under the ids that the locker knows.
     async fn relay(&self, listener: &Listener) {
         let (inner, mut signals) = Listener::new(listener.instance(), listener.lease());
-        let nodes = join_all(self.voters.iter().map(|voter| voter.node.listen(inner.clone())));
+        let inner = inner.with_owner(listener.owner());
+        let nodes = join_all(self.voters.iter().map(|voter| self.attend(&voter.node, &inner)));
         let relay = async {
             while let Some(signal) = signals.recv().await {
                 let signal = match signal {
@@ -118,11 +149,11 @@ impl RedlockStore {
 #[async_trait]
 impl Store for RedlockStore {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { queues: false, ..Capabilities::default() }
+        Capabilities { queues: false, reports: true, ..Capabilities::default() }
     }
 
     async fn check(&self) -> Result<(), StoreError> {
-        self.survey().await
+        self.require_voters().await
     }
 
     async fn apply(&self, batch: &[Op]) -> Result<Vec<Result<Reply, StoreError>>, StoreError> {
@@ -135,11 +166,28 @@ impl Store for RedlockStore {
     }
 
     async fn inspect(&self, name: &str) -> Result<Inspection, StoreError> {
-        self.holders(name).await
+        self.holders(name).await.map(Inspection::from)
     }
 
     async fn force_release(&self, name: &str) -> Result<usize, StoreError> {
         self.remove_holders(name).await
+    }
+
+    async fn describe(&self, name: &str) -> Result<KeyReport, StoreError> {
+        self.holders(name).await
+    }
+
+    async fn list(
+        &self,
+        prefix: &str,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<String>, StoreError> {
+        self.names(prefix, cursor, limit).await
+    }
+
+    async fn guarantees(&self) -> Result<Vec<String>, StoreError> {
+        self.margins().await
     }
 }
 

@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use super::ballot::{Ballot, Step, Votes};
-use crate::store::{Action, RedisStore, StoreError};
+use crate::store::{Action, StoreError, redis::server::Node};
 
 /// Calls outlive the round that made them, so they have limits of their own.
 const TIME_LIMIT: Duration = Duration::from_secs(3);
@@ -25,7 +25,7 @@ const MISSED_PER_CALL: usize = 512;
 
 pub(super) struct Voter {
     pub(super) address: String,
-    pub(super) node: RedisStore,
+    pub(super) node: Arc<Node>,
     calls: Semaphore,
     state: Mutex<State>,
 }
@@ -43,7 +43,7 @@ struct State {
 }
 
 impl Voter {
-    pub(super) fn new(address: String, node: RedisStore) -> Arc<Self> {
+    pub(super) fn new(address: String, node: Arc<Node>) -> Arc<Self> {
         let state = State { round_trip: LEAST_PATIENCE, ..State::default() };
         Arc::new(Self { address, node, calls: Semaphore::new(MAX_CALLS), state: state.into() })
     }

@@ -1,7 +1,6 @@
 //! The primaries of a cluster, and the slots of each.
 
 use std::{
-    collections::HashMap,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -10,177 +9,149 @@ use std::{
 };
 
 use futures_util::future::select_ok;
-use parking_lot::Mutex;
-use redis::{
-    ConnectionAddr, ConnectionInfo,
-    cluster::NodeAddress,
-    cluster_read_routing::{ClusterTopology, Shard},
-};
+use redis::Value;
 use tokio::{
-    sync::Semaphore,
+    sync::watch,
     time::{sleep, timeout},
 };
 
-use super::{discovery::discover, slots};
+use super::{primary::Primary, shards::Shards};
 use crate::store::{
     StoreError,
-    redis::{
-        call::Slot,
-        connection::Dialer,
-        node::{Node, Source},
-        policy::Policy,
-        url::RedisUrl,
-    },
+    plumbing::Link,
+    redis::server::{Address, Context, Dialer, RedisUrl, Verdict, canvass},
 };
 
-/// Below the locker's usual limit, so that a silent shard does not fail the others' operations.
-const SHARD_TIME_LIMIT: Duration = Duration::from_millis(1500);
 /// How long one server has to describe the cluster before the next is asked as well.
 const HEAD_START: Duration = Duration::from_millis(100);
-const REFRESH_INTERVAL: Duration = Duration::from_millis(250);
+const REFRESH_LIMIT: Duration = Duration::from_secs(5);
+const REFRESH_INTERVAL: Duration = Duration::from_millis(50);
+/// How long a redirected call waits for a new map.
+const REDIRECTION_LIMIT: Duration = Duration::from_millis(400);
 
-pub(super) struct Primary {
-    pub(super) address: NodeAddress,
-    pub(super) node: Arc<Node>,
-    silent: AtomicBool,
-    trial: Semaphore,
-}
-
-impl Primary {
-    /// Bounds the time of `work`. While the node is silent, only one caller at a time waits for it.
-    pub(super) async fn within_limit<T>(
-        &self,
-        work: impl Future<Output = Result<T, StoreError>>,
-    ) -> Result<T, StoreError> {
-        let silence = || StoreError::transient(format!("Redis at {} is silent", self.address));
-        let trial = self.silent.load(Relaxed).then(|| self.trial.try_acquire());
-        let _permit = trial.transpose().map_err(|_| silence())?;
-        let outcome = timeout(SHARD_TIME_LIMIT, work).await;
-        self.silent.store(outcome.is_err(), Relaxed);
-        outcome.map_err(|_| silence())?
-    }
+/// A view of the cluster, with a [`Primary`] for each of its primaries, in their order.
+pub(super) struct Map {
+    pub(super) shards: Shards,
+    pub(super) primaries: Vec<Arc<Primary>>,
 }
 
 pub(super) struct Layout {
-    url: RedisUrl,
-    policy: Arc<Policy>,
-    topology: Mutex<Option<Arc<ClusterTopology>>>,
-    primaries: Mutex<HashMap<NodeAddress, Arc<Primary>>>,
+    pub(super) dialer: Dialer,
+    pub(super) context: Arc<Context>,
+    /// For good, since a shard that has just failed over lists none.
+    pub(super) has_replicas: AtomicBool,
+    seeds: Vec<Address>,
+    map: watch::Sender<Option<Arc<Map>>>,
+    is_doubted: AtomicBool,
+    first_map: Link<()>,
     refreshing: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Layout {
-    pub(super) fn new(url: RedisUrl, policy: Arc<Policy>) -> Arc<Self> {
-        let (topology, primaries, refreshing) = Default::default();
-        Arc::new(Self { url, policy, topology, primaries, refreshing })
+    pub(super) fn new(url: &RedisUrl, context: Arc<Context>) -> Arc<Self> {
+        let (has_replicas, map, is_doubted, refreshing) = Default::default();
+        let (dialer, seeds, first_map) = (url.dialer.clone(), url.addresses.clone(), Link::new());
+        Arc::new(Self {
+            dialer,
+            context,
+            has_replicas,
+            seeds,
+            map,
+            is_doubted,
+            first_map,
+            refreshing,
+        })
     }
 
-    /// The last known topology. Only the first call waits for one.
-    pub(super) async fn topology(&self) -> Result<Arc<ClusterTopology>, StoreError> {
-        if let Some(topology) = self.known() {
-            return Ok(topology);
+    /// The last known map. Only the first calls wait for one.
+    pub(super) async fn map(self: &Arc<Self>) -> Result<Arc<Map>, StoreError> {
+        loop {
+            if let Some(map) = self.known() {
+                return Ok(map);
+            }
+            let refresh = |layout: Arc<Self>| async move { layout.refresh().await.map(Arc::new) };
+            self.first_map.get(|()| false, self, refresh).await?;
         }
-        let _alone = self.refreshing.lock().await;
-        match self.known() {
-            Some(topology) => Ok(topology),
-            None => self.refresh().await,
-        }
     }
 
-    pub(super) fn known(&self) -> Option<Arc<ClusterTopology>> {
-        self.topology.lock().clone()
+    pub(super) fn known(&self) -> Option<Arc<Map>> {
+        self.map.borrow().clone()
     }
 
-    pub(super) fn owner(
-        &self,
-        topology: &ClusterTopology,
-        slot: Slot,
-    ) -> Result<Arc<Primary>, StoreError> {
-        let unserved = || StoreError::transient(format!("no Redis serves slot {}", slot.number));
-        self.primary_at(topology.shard_for_slot(slot.number).ok_or_else(unserved)?.primary())
-    }
-
-    pub(super) fn primary_at(&self, address: &NodeAddress) -> Result<Arc<Primary>, StoreError> {
-        let mut primaries = self.primaries.lock();
-        if let Some(primary) = primaries.get(address) {
-            return Ok(primary.clone());
-        }
-        let dialer = Dialer::Client(self.url.client(&self.server_at(address))?.into());
-        let primary = Arc::new(Primary {
-            address: address.clone(),
-            node: Node::new(Source::Fixed(dialer), self.policy.clone()),
-            silent: false.into(),
-            trial: Semaphore::new(1),
-        });
-        primaries.insert(address.clone(), primary.clone());
-        Ok(primary)
-    }
-
-    /// Reads the topology again, in the background so that healthy shards do not wait for it.
+    /// Reads the map again, in the background so that healthy shards do not wait for it.
     pub(super) fn doubt(self: &Arc<Self>) {
+        self.is_doubted.store(true, Relaxed);
         if let Ok(alone) = self.refreshing.clone().try_lock_owned() {
             let layout = self.clone();
             tokio::spawn(async move {
-                // Calls go on failing, and doubting, for as long as this does.
-                let _ = layout.refresh().await;
-                sleep(REFRESH_INTERVAL).await;
+                while layout.is_doubted.swap(false, Relaxed) {
+                    // Calls go on failing, and doubting, for as long as this does.
+                    let _ = timeout(REFRESH_LIMIT, layout.refresh()).await;
+                    sleep(REFRESH_INTERVAL).await;
+                }
                 drop(alone);
             });
         }
     }
 
-    async fn refresh(&self) -> Result<Arc<ClusterTopology>, StoreError> {
-        let known = self.known();
-        let shards = known.iter().flat_map(|topology| topology.shards());
-        let nodes = shards.flat_map(|shard| shard.replicas().iter().chain([shard.primary()]));
-        let mut servers: Vec<_> = nodes.map(|address| self.server_at(address)).collect();
-        servers.extend(self.url.servers.iter().cloned());
+    /// Doubts the map, and waits a little for the next.
+    pub(super) async fn next_map(self: &Arc<Self>) {
+        let mut maps = self.map.subscribe();
+        self.doubt();
+        let _ = timeout(REDIRECTION_LIMIT, maps.changed()).await;
+    }
+
+    /// Whether a majority of the primaries take the server at `address` for one of them.
+    pub(super) async fn verdict(&self, address: &Address) -> Verdict {
+        let Some(map) = self.known() else { return Verdict::Unknown };
+        let voters = &map.shards.primaries;
+        let views =
+            canvass(voters.iter().map(|(voter, _)| self.ask(voter))).await.unwrap_or_default();
+        match views.iter().filter(|view| view.index_of(address).is_some()).count() {
+            // A failover reaches the nodes one by one, so a single dissent counts.
+            naming if naming < views.len() => Verdict::Replaced,
+            naming if naming > voters.len() / 2 => Verdict::Named,
+            _ => Verdict::Unknown,
+        }
+    }
+
+    async fn refresh(self: &Arc<Self>) -> Result<(), StoreError> {
+        let mut servers = self.seeds.clone();
+        if let Some(map) = self.known() {
+            servers.extend(map.shards.primaries.iter().map(|(address, _)| address.clone()));
+            servers.extend(map.shards.replicas.iter().cloned());
+        }
         // A node that is cut off keeps an old view, so it must not be the first every time.
         fastrand::shuffle(&mut servers);
-        let attempts = servers.into_iter().zip(0..).map(|(server, place)| {
+        let attempts = servers.iter().zip(0..).map(|(server, place)| {
             Box::pin(async move {
                 sleep(HEAD_START * place).await;
-                discover(&self.url, server).await
+                self.ask(server).await
             })
         });
-        let topology = Arc::new(select_ok(attempts).await?.0);
-        if topology.shards().next().is_none() {
-            return Err(StoreError::transient("the Redis cluster has no slots assigned"));
-        }
-        self.adopt(&topology);
-        Ok(topology)
+        self.adopt(select_ok(attempts).await?.0);
+        Ok(())
     }
 
-    fn adopt(&self, topology: &Arc<ClusterTopology>) {
-        // For all shards, since one that has just failed over may be left without its replica.
-        if topology.shards().any(|shard| !shard.replicas().is_empty()) {
-            self.policy.note_replicas();
+    /// Asks on a connection of its own, which may be given up at no cost to any claim.
+    async fn ask(&self, server: &Address) -> Result<Shards, StoreError> {
+        let endpoint = self.dialer.at(server.clone());
+        let reply: Vec<Value> = endpoint.ask(redis::cmd("CLUSTER").arg("SLOTS")).await?;
+        Shards::read(&reply, server)
+    }
+
+    fn adopt(self: &Arc<Self>, shards: Shards) {
+        self.has_replicas.fetch_or(!shards.replicas.is_empty(), Relaxed);
+        let map = self.known();
+        let before = map.as_ref().map_or(&[][..], |map| &map.primaries);
+        for gone in before.iter().filter(|primary| shards.index_of(&primary.address).is_none()) {
+            gone.node.current().inspect(|session| session.channel.ended.cancel());
+            self.context.lockers.check_all();
         }
-        *self.topology.lock() = Some(topology.clone());
-        self.primaries.lock().retain(|address, primary| {
-            let stays = topology.shards().any(|shard| shard.primary() == address);
-            if !stays {
-                primary.node.leave();
-                self.policy.recheck_claims();
-            }
-            stays
+        let primaries = shards.primaries.iter().map(|(address, _)| {
+            let known = before.iter().find(|primary| primary.address == *address).cloned();
+            known.unwrap_or_else(|| Primary::new(address.clone(), self))
         });
+        self.map.send_replace(Some(Arc::new(Map { primaries: primaries.collect(), shards })));
     }
-
-    fn server_at(&self, address: &NodeAddress) -> ConnectionInfo {
-        let (host, port) = (address.host().to_owned(), address.port());
-        self.url.servers[0].clone().set_addr(match self.url.tls {
-            Some(_) => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
-            None => ConnectionAddr::Tcp(host, port),
-        })
-    }
-}
-
-/// The slot by which all instances watch a shard.
-pub(super) fn sample_of(shard: &Shard) -> Option<Slot> {
-    shard.slot_ranges().first().map(|&(first, _)| slots::numbered(first))
-}
-
-pub(super) fn sample_at(topology: &ClusterTopology, primary: &Primary) -> Option<Slot> {
-    sample_of(topology.shards().find(|shard| *shard.primary() == primary.address)?)
 }

@@ -1,191 +1,110 @@
-//! Redis Cluster: one script for each slot, and one pipeline for each primary.
+//! Redis Cluster: each primary gets its share of a batch.
 //!
-//! The redis crate's client finds the topology, but the pipelines go to this store's own nodes.
-//! That client sends a whole pipeline after the redirection of one command in it, sends ASKING
-//! apart from the command that it is for, and holds up all shards while one is being looked for.
+//! The redis crate's client is not used. It sends a whole pipeline after the redirection of one
+//! command in it, and holds up all shards while one is being looked for.
 
-mod discovery;
 mod layout;
-mod slots;
+mod primary;
+mod shards;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use futures_util::future::join_all;
-use redis::{ErrorKind, RedisError, ServerErrorKind, Value, cluster::NodeAddress};
-use tokio::time::sleep;
+use tokio::time::sleep_until;
 
-use self::layout::{Layout, Primary, sample_at, sample_of};
-pub(super) use self::slots::{SLOT_COUNT, slot_of};
+use self::{layout::Layout, primary::Primary};
 use super::{
-    call::{Call, Slot},
-    connection::Session,
-    error,
-    node::Answer,
-    policy::Policy,
-    url::RedisUrl,
+    batch::{self, Item, Replies},
+    server::{Context, Node, RedisUrl, Request, Slot, error},
 };
-use crate::store::StoreError;
+use crate::store::{KeyReport, StoreError};
 
-/// How often a call is sent before its failure is left to the locker's retries.
-const ROUNDS: u32 = 8;
-/// Grows with each round, for calls whose slot is on the move.
-const PAUSE: Duration = Duration::from_millis(10);
+/// How often a slot on the move is tried before its failure is left to the locker's retries.
+const ROUNDS: u32 = 4;
 
 pub(super) struct Cluster {
     layout: Arc<Layout>,
 }
 
-/// The calls, by index, that go to one primary in one pipeline.
-struct Trip {
-    primary: Arc<Primary>,
-    asking: bool,
-    calls: Vec<usize>,
-}
-
 impl Cluster {
-    pub(super) fn new(url: &RedisUrl, policy: Arc<Policy>) -> Result<Self, StoreError> {
-        // Unusable certificates show here rather than at the first lock.
-        url.client(&url.servers[0])?;
-        slots::prepare();
-        Ok(Self { layout: Layout::new(url.clone(), policy) })
+    pub(super) fn new(url: &RedisUrl, context: Arc<Context>) -> Self {
+        Self { layout: Layout::new(url, context) }
     }
 
-    /// Answers each call, following redirections.
-    pub(super) async fn run(
-        &self,
-        calls: &[&Call],
-    ) -> Result<Vec<Result<Answer, StoreError>>, StoreError> {
-        let topology = self.layout.topology().await?;
-        let moving = StoreError::transient("the key's slot is moving to another Redis node");
-        let mut answers: Vec<_> = calls.iter().map(|_| Err(moving.clone())).collect();
-        let mut trips = Vec::new();
-        for (index, call) in calls.iter().enumerate() {
-            match self.doubting(self.layout.owner(&topology, call.slot)) {
-                Ok(primary) => book(&mut trips, primary, false, index),
-                Err(error) => answers[index] = Err(error),
-            }
-        }
-
-        for round in 1..=ROUNDS {
-            let outcomes = join_all(trips.iter().map(|trip| self.travel(trip, calls))).await;
-            let mut pause = false;
-            for (trip, outcome) in std::mem::take(&mut trips).into_iter().zip(outcomes) {
-                let detour = (round > 1).then(|| sample_at(&topology, &trip.primary)).flatten();
-                for (index, answer) in trip.calls.into_iter().zip(outcome) {
-                    let Some(refusal) = answer.as_ref().ok().and_then(cluster_error) else {
-                        answers[index] = answer.map(|answer| answer.after_detour(detour));
-                        continue;
-                    };
-                    let kind = refusal.kind();
-                    pause |= kind == ServerErrorKind::TryAgain.into();
-                    match self.next_stop(&trip.primary, &refusal) {
-                        Ok(next) => {
-                            book(&mut trips, next, kind == ServerErrorKind::Ask.into(), index)
-                        }
-                        Err(error) => answers[index] = Err(error),
-                    }
+    pub(super) async fn apply(&self, items: &mut [Item<'_>]) -> Result<Replies, StoreError> {
+        items.iter_mut().for_each(Item::find_slot);
+        let items = &*items;
+        let mut replies = vec![Err(error::moving()); items.len()];
+        let mut open = Vec::from_iter(0..items.len());
+        for _ in 0..ROUNDS {
+            let map = self.layout.map().await?;
+            let mut shares = vec![Vec::new(); map.primaries.len()];
+            for &index in &open {
+                if let Some(owner) = map.shards.owner(items[index].slot) {
+                    shares[owner].push(index);
                 }
             }
-            if trips.is_empty() {
+            let trips = map.primaries.iter().zip(&shares).filter(|(_, share)| !share.is_empty());
+            let trips = trips.map(|(primary, share)| async move {
+                let own = Vec::from_iter(share.iter().map(|&index| items[index]));
+                let outcome = apply_share(primary, &own).await;
+                share.iter().zip(outcome.unwrap_or_else(|error| vec![Err(error); share.len()]))
+            });
+            for (&index, reply) in join_all(trips).await.into_iter().flatten() {
+                replies[index] = reply;
+            }
+
+            if open.iter().any(|&index| replies[index].is_err()) {
+                self.layout.doubt();
+            }
+            open.retain(|&index| replies[index].as_ref().is_err_and(error::is_moving));
+            if open.is_empty() {
                 break;
-            } else if pause {
-                sleep(PAUSE * round).await;
             }
+            self.layout.next_map().await;
         }
-        Ok(answers)
+        Ok(replies)
     }
 
-    /// One slot of each shard.
-    pub(super) async fn sample_slots(&self) -> Result<Vec<Slot>, StoreError> {
-        let topology = self.layout.topology().await?;
-        Ok(topology.shards().filter_map(sample_of).collect())
-    }
-
-    /// For each slot, the sample slot of its shard.
-    pub(super) async fn samples_beside(
+    pub(super) async fn report(
         &self,
-        slots: impl Iterator<Item = Slot>,
-    ) -> Result<Vec<Slot>, StoreError> {
-        let topology = self.layout.topology().await?;
-        let sample = |slot: Slot| sample_of(topology.shard_for_slot(slot.number)?);
-        Ok(slots.map(|slot| sample(slot).unwrap_or(slot)).collect())
-    }
-
-    /// All the slots of the shard that has this one.
-    pub(super) fn slots_beside(&self, slot: Slot) -> Vec<Slot> {
-        let Some(topology) = self.layout.known() else { return Vec::new() };
-        let Some(shard) = topology.shard_for_slot(slot.number) else { return Vec::new() };
-        let numbers = shard.slot_ranges().iter().flat_map(|&(first, last)| first..=last);
-        numbers.map(slots::numbered).collect()
-    }
-
-    pub(super) async fn review(&self, slot: Slot) -> Result<(), StoreError> {
-        let primary = self.layout.owner(&*self.layout.topology().await?, slot)?;
-        self.doubting(primary.within_limit(primary.node.review()).await)
-    }
-
-    /// Any node will do for a subscription, since the cluster passes messages on to all.
-    pub(super) async fn any_session(&self) -> Result<Arc<Session>, StoreError> {
-        let slot = slots::numbered(fastrand::u16(..SLOT_COUNT));
-        let primary = self.layout.owner(&*self.layout.topology().await?, slot)?;
-        self.doubting(primary.within_limit(primary.node.session()).await)
-    }
-
-    async fn travel(&self, trip: &Trip, calls: &[&Call]) -> Vec<Result<Answer, StoreError>> {
-        let calls: Vec<_> = trip.calls.iter().map(|&index| calls[index]).collect();
-        let answers = trip.primary.within_limit(trip.primary.node.run(&calls, trip.asking)).await;
-        match self.doubting(answers) {
-            Ok(answers) => {
-                // A primary without its replicas may have been replaced by one of them.
-                if answers.first().is_some_and(|answer| answer.acknowledged().is_err()) {
-                    self.layout.doubt();
+        request: Request,
+        name: &str,
+    ) -> Result<KeyReport, StoreError> {
+        for _ in 0..ROUNDS {
+            if let Some(node) = self.node_of(name).await? {
+                match node.report(request, name).await {
+                    Err(error) if error::is_moving(&error) => {}
+                    outcome => return outcome,
                 }
-                answers.into_iter().map(Ok).collect()
             }
-            Err(error) => calls.iter().map(|_| Err(error.clone())).collect(),
+            self.layout.next_map().await;
         }
+        Err(error::moving())
     }
 
-    fn next_stop(
-        &self,
-        from: &Arc<Primary>,
-        refusal: &RedisError,
-    ) -> Result<Arc<Primary>, StoreError> {
-        if !matches!(refusal.kind(), ErrorKind::Server(ServerErrorKind::TryAgain)) {
-            self.layout.doubt();
-        }
-        match refusal.redirect_node() {
-            Some((address, _)) => {
-                let (host, port) = address.rsplit_once(':').ok_or_else(error::malformed)?;
-                // A node that does not know its own name leaves the host out.
-                let host = if host.is_empty() { from.address.host() } else { host };
-                let port = port.parse().map_err(|_| error::malformed())?;
-                self.layout.primary_at(&NodeAddress::new(host, port))
-            }
-            None if refusal.kind() == ServerErrorKind::TryAgain.into() => Ok(from.clone()),
-            None => Err(error::explain(refusal.clone())),
-        }
+    pub(super) async fn node_of(&self, name: &str) -> Result<Option<Arc<Node>>, StoreError> {
+        let map = self.layout.map().await?;
+        Ok(map.shards.owner(Slot::of(name)).map(|owner| map.primaries[owner].node.clone()))
     }
 
-    fn doubting<T>(&self, outcome: Result<T, StoreError>) -> Result<T, StoreError> {
-        outcome.inspect_err(|_| self.layout.doubt())
+    pub(super) async fn nodes(&self) -> Result<Vec<Arc<Node>>, StoreError> {
+        self.layout.map().await.map(|_| self.known_nodes())
+    }
+
+    pub(super) fn known_nodes(&self) -> Vec<Arc<Node>> {
+        let map = self.layout.known();
+        map.iter().flat_map(|map| &map.primaries).map(|primary| primary.node.clone()).collect()
+    }
+
+    pub(super) fn doubt(&self) {
+        self.layout.doubt();
     }
 }
 
-fn book(trips: &mut Vec<Trip>, primary: Arc<Primary>, asking: bool, call: usize) {
-    let same = |trip: &&mut Trip| Arc::ptr_eq(&trip.primary, &primary) && trip.asking == asking;
-    match trips.iter_mut().find(same) {
-        Some(trip) => trip.calls.push(call),
-        None => trips.push(Trip { primary, asking, calls: vec![call] }),
+async fn apply_share(primary: &Primary, items: &[Item<'_>]) -> Result<Replies, StoreError> {
+    if !primary.node.is_open() && items.iter().any(Item::is_new) {
+        sleep_until(primary.within_limit(primary.node.opens_at()).await?).await;
     }
-}
-
-/// MOVED, ASK, TRYAGAIN or CLUSTERDOWN, with which a node has run nothing.
-fn cluster_error(answer: &Answer) -> Option<RedisError> {
-    match &answer.value {
-        Value::ServerError(error) => {
-            Some(error.clone().into()).filter(RedisError::is_cluster_error)
-        }
-        _ => None,
-    }
+    primary.within_limit(batch::apply(&primary.node, items)).await
 }

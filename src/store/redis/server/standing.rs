@@ -1,0 +1,260 @@
+//! May this server grant now? A pure state machine, for one run of one server.
+//!
+//! A primary that has a replica can be replaced by it, and the first sign is that the replica goes
+//! away. So a grant needs the replicas' acknowledgement, and that demand is lowered only when they
+//! have been gone for a while and the server's authority still names it.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Oversight;
+
+/// How long the authority has to learn of a failover, if all replicas are gone or only some.
+const GRACE: Duration = Duration::from_secs(3);
+const GRACE_WITH_SOME_LEFT: Duration = Duration::from_millis(1500);
+/// How long the word of an authority that can promote an absent replica lasts.
+const WORD_LASTS: Duration = Duration::from_secs(4);
+/// How long a replica is expected back where no authority says that there should be one.
+const VIGIL: Duration = Duration::from_secs(300);
+
+/// The replicas that are online. Each acknowledges at least once a second while it can.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Replicas {
+    /// Those heard from in the last few seconds.
+    pub attached: usize,
+    /// Those that have not missed a turn.
+    pub prompt: usize,
+}
+
+impl Replicas {
+    pub fn add(&mut self, seconds_of_silence: u64) {
+        self.attached += usize::from(seconds_of_silence < 5);
+        self.prompt += usize::from(seconds_of_silence < 2);
+    }
+}
+
+/// What a grant needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Demand {
+    Nothing,
+    /// That the server still has no replica afterwards: one is expected.
+    NoReplica,
+    Acknowledgements(usize),
+}
+
+pub struct Standing {
+    /// The user's own number, which nothing changes.
+    fixed: Option<usize>,
+    oversight: Oversight,
+    needed: usize,
+    /// How many replicas keep up, and when enough last did.
+    present: usize,
+    enough_at: Option<Instant>,
+    last_wait_failed: bool,
+    has_lowered: bool,
+    /// When the authority last named the server, while that is all that lets it grant.
+    named_at: Option<Instant>,
+    /// Promoted, and with no replica since: nothing can take its place.
+    is_sole_heir: bool,
+    vigil_ends: Option<Instant>,
+    can_wait: bool,
+}
+
+impl Standing {
+    /// The standing of a server that is met for the first time, and that was `promoted` or not.
+    pub fn new(fixed: Option<usize>, oversight: Oversight, promoted: bool) -> Self {
+        Self {
+            fixed,
+            oversight,
+            // Under an authority that promotes replicas, a primary without any may be an old one.
+            needed: usize::from(oversight != Oversight::None),
+            present: 0,
+            enough_at: None,
+            last_wait_failed: false,
+            has_lowered: false,
+            named_at: None,
+            is_sole_heir: promoted,
+            vigil_ends: None,
+            can_wait: true,
+        }
+    }
+
+    pub fn demand(&self, now: Instant) -> Demand {
+        let word_has_lapsed = self.lives_on_word()
+            && self.named_at.is_none_or(|named_at| now >= named_at + WORD_LASTS);
+        let expects_replica =
+            self.oversight != Oversight::None || self.vigil_ends.is_some_and(|end| now < end);
+        match self.fixed {
+            Some(0) => Demand::Nothing,
+            Some(count) => Demand::Acknowledgements(count),
+            None if !self.can_wait => Demand::Nothing,
+            None if self.needed > 0 => Demand::Acknowledgements(self.needed),
+            None if word_has_lapsed => Demand::Acknowledgements(1),
+            None if expects_replica => Demand::NoReplica,
+            None => Demand::Nothing,
+        }
+    }
+
+    /// Whether replicas are missing that grants still need.
+    pub fn is_short(&self) -> bool {
+        self.last_wait_failed || self.fixed.is_none() && self.can_wait && self.present < self.needed
+    }
+
+    /// Whether it grants without a replica that exists, and could be promoted.
+    pub fn is_orphaned(&self) -> bool {
+        self.has_lowered && self.needed == 0 && !self.is_sole_heir
+    }
+
+    /// Whether it grants only for as long as its authority goes on naming it.
+    pub fn lives_on_word(&self) -> bool {
+        self.is_orphaned() && self.oversight != Oversight::None
+    }
+
+    pub fn has_had_replicas(&self) -> bool {
+        self.needed > 0 || self.vigil_ends.is_some()
+    }
+
+    /// Whether it has replicas that may lack grants, since it cannot wait for them.
+    pub fn outruns_replicas(&self) -> bool {
+        !self.can_wait
+    }
+
+    pub fn counted(&mut self, replicas: Replicas, now: Instant) {
+        // One that was given up on has to keep up before it is relied on again.
+        let reliable = if self.has_lowered { replicas.prompt } else { replicas.attached };
+        let wanted =
+            if self.oversight == Oversight::Sentinels { reliable } else { reliable.min(1) };
+        if wanted > self.needed {
+            (self.needed, self.enough_at) = (wanted, Some(now));
+        }
+        self.is_sole_heir &= reliable == 0;
+        self.present = replicas.prompt;
+        if reliable >= self.needed && self.present >= self.needed && !self.last_wait_failed {
+            self.enough_at = Some(now);
+        }
+    }
+
+    /// Takes note of the reply to a `WAIT`.
+    pub fn waited(&mut self, asked: usize, acknowledged: usize, now: Instant) {
+        // A reply to a demand that has since been lowered says nothing new.
+        if self.fixed.is_none() && asked > self.needed {
+            return;
+        }
+        self.last_wait_failed = acknowledged < asked;
+        if !self.last_wait_failed && asked >= self.needed {
+            self.enough_at = Some(now);
+        }
+    }
+
+    /// The server has no `WAIT`. Returns whether that is news, and grants go on without it.
+    pub fn cannot_wait(&mut self) -> bool {
+        self.fixed.is_none() && std::mem::replace(&mut self.can_wait, false)
+    }
+
+    /// The authority, asked at `asked_at`, named this server. Returns whether that makes it give up
+    /// on a replica.
+    pub fn named(&mut self, asked_at: Instant) -> bool {
+        self.named_at = Some(asked_at);
+        let grace = if self.present > 0 { GRACE_WITH_SOME_LEFT } else { GRACE };
+        let lowers = self.fixed.is_none()
+            && self.present < self.needed
+            && self.enough_at.is_none_or(|enough_at| asked_at >= enough_at + grace);
+        if lowers {
+            (self.needed, self.has_lowered, self.last_wait_failed) = (self.present, true, false);
+            self.expect_replica(asked_at);
+        }
+        lowers && !self.is_sole_heir
+    }
+
+    /// An authority that promotes replicas named another server.
+    pub fn replaced(&mut self, now: Instant) {
+        if self.oversight != Oversight::None {
+            (self.needed, self.enough_at) = (self.needed.max(1), Some(now));
+        }
+    }
+
+    pub fn expect_replica(&mut self, now: Instant) {
+        self.vigil_ends = Some(now + VIGIL);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Demand::*, *};
+
+    fn online(count: usize) -> Replicas {
+        Replicas { attached: count, prompt: count }
+    }
+
+    fn clock() -> impl Fn(f64) -> Instant {
+        let start = Instant::now();
+        move |seconds| start + Duration::from_secs_f64(seconds)
+    }
+
+    #[test]
+    fn a_replica_that_left_is_given_up_on_only_after_the_grace_and_the_authoritys_word() {
+        let (mut standing, at) = (Standing::new(None, Oversight::None, false), clock());
+        assert_eq!(standing.demand(at(0.0)), Nothing);
+        standing.counted(online(2), at(0.0));
+        standing.counted(online(0), at(1.0));
+        assert!(!standing.named(at(2.9)));
+        assert_eq!(standing.demand(at(60.0)), Acknowledgements(1));
+
+        assert!(standing.named(at(60.0)) && !standing.named(at(61.0)), "one warning");
+        standing.waited(1, 0, at(61.0));
+        assert!(!standing.is_short());
+        assert_eq!(standing.demand(at(61.0)), NoReplica);
+        assert_eq!(standing.demand(at(600.0)), Nothing);
+        standing.counted(online(1), at(601.0));
+        assert_eq!(standing.demand(at(601.0)), Acknowledgements(1));
+    }
+
+    #[test]
+    fn a_slow_replica_is_still_needed_and_a_silent_one_is_not() {
+        let (mut standing, at) = (Standing::new(None, Oversight::None, false), clock());
+        standing.counted(online(1), at(0.0));
+        standing.waited(1, 0, at(1.0));
+        standing.counted(online(1), at(9.0));
+        assert!(!standing.named(at(9.0)));
+
+        let silent = Replicas { attached: 1, prompt: 0 };
+        standing.counted(silent, at(10.0));
+        assert!(standing.named(at(10.0)));
+        standing.counted(silent, at(11.0));
+        assert_eq!(standing.demand(at(11.0)), NoReplica);
+    }
+
+    #[test]
+    fn under_sentinel_every_replica_is_needed() {
+        let (mut standing, at) = (Standing::new(None, Oversight::Sentinels, false), clock());
+        standing.counted(online(2), at(0.0));
+        standing.counted(online(1), at(1.0));
+        standing.named(at(1.0));
+        assert_eq!(standing.demand(at(1.0)), Acknowledgements(2));
+        standing.named(at(2.0));
+        assert_eq!(standing.demand(at(99.0)), Acknowledgements(1));
+    }
+
+    #[test]
+    fn an_orphan_needs_the_word_again_and_again_and_a_sole_heir_once() {
+        for (promoted, later) in [(false, Acknowledgements(1)), (true, NoReplica)] {
+            let (mut standing, at) = (Standing::new(None, Oversight::Cluster, promoted), clock());
+            standing.counted(online(0), at(0.0));
+            assert_eq!(standing.demand(at(0.0)), Acknowledgements(1));
+            assert_eq!(standing.named(at(0.0)), !promoted);
+            assert_eq!(standing.demand(at(3.0)), NoReplica);
+            assert_eq!(standing.demand(at(5.0)), later);
+            standing.replaced(at(5.0));
+            assert_eq!(standing.demand(at(5.0)), Acknowledgements(1));
+        }
+    }
+
+    #[test]
+    fn the_users_number_is_strict() {
+        let (mut standing, at) = (Standing::new(Some(2), Oversight::None, true), clock());
+        standing.counted(online(0), at(0.0));
+        assert!(!standing.named(at(99.0)) && !standing.cannot_wait());
+        assert_eq!(standing.demand(at(99.0)), Acknowledgements(2));
+    }
+}

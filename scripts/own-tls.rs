@@ -25,6 +25,7 @@ async fn main() {
     assert!(CryptoProvider::get_default().is_none(), "a provider was installed");
     if providers == "1" {
         // This panics if a second provider was added.
+        #[allow(deprecated, reason = "programs and libraries still call it")]
         ClientConfig::builder();
     }
 }

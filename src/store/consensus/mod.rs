@@ -5,6 +5,10 @@
 //! or turn from exclusive to shared: a claim seen granted in any committed state stays granted for
 //! as long as its node exists.
 
+#[cfg_attr(
+    not(any(feature = "etcd", feature = "zookeeper-tls")),
+    allow(dead_code, reason = "no TLS")
+)]
 mod cluster;
 mod lines;
 mod note;
@@ -14,9 +18,9 @@ use std::{collections::HashMap, time::Duration};
 
 use tokio::time::Instant;
 
+pub(super) use self::{cluster::Cluster, lines::Lines};
 #[cfg(feature = "zookeeper")]
-pub(super) use self::lines::withdrawal;
-pub(super) use self::{cluster::Cluster, lines::Lines, standings::Standings};
+pub(super) use self::{lines::withdrawal, standings::Standings};
 use super::{ClaimId, InstanceId, Mode, Op, Page, StoreError, async_trait};
 
 /// The nodes of one store.

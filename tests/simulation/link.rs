@@ -36,6 +36,7 @@ impl Link {
     pub fn new(store: &MemoryStore, queues: bool, weather: Weather) -> Self {
         let mut capabilities = Capabilities::default();
         capabilities.queues = queues;
+        capabilities.lasting_claims = true;
         capabilities.max_batch = fastrand::choice([1, 3, 128]).unwrap();
         capabilities.max_in_flight = fastrand::choice([2, 64, 64]).unwrap();
         let (weather, queued) =

@@ -3,12 +3,24 @@
 
 use std::{fs, time::Duration};
 
+use futures_util::FutureExt;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::time::{sleep, timeout};
-use tower_lock::{Lease, Settings, store::MemoryStore};
+use tower_lock::{Error, Lease, Settings, store::MemoryStore};
 use tracing_subscriber::{fmt::format::FmtSpan, util::SubscriberInitExt};
 
 const SECOND: Duration = Duration::from_secs(1);
+
+/// Records this thread's log, and gives a function that counts a text in it.
+fn record_log() -> impl Fn(&str) -> usize {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let logger = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).with_ansi(false);
+    let logging = logger.with_span_events(FmtSpan::CLOSE).finish().set_default();
+    move |text| {
+        let _still_logging = &logging;
+        fs::read_to_string(&log).unwrap().matches(text).count()
+    }
+}
 
 #[tokio::test(start_paused = true)]
 async fn metrics_and_logs_tell_what_happened() {
@@ -21,10 +33,7 @@ async fn metrics_and_logs_tell_what_happened() {
         }
         assert!(!page.contains("4711"), "an id is a label in\n{page}");
     };
-    let log = tempfile::NamedTempFile::new().unwrap();
-    let logger = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).with_ansi(false);
-    let _logging = logger.with_span_events(FmtSpan::CLOSE).finish().set_default();
-    let logged = |text| fs::read_to_string(&log).unwrap().matches(text).count();
+    let logged = record_log();
 
     let store = MemoryStore::new();
     let lease = Lease::default().expected_hold(2 * SECOND);
@@ -75,4 +84,32 @@ async fn metrics_and_logs_tell_what_happened() {
     assert!(!recorder.handle().render().contains(r#"renewal_failures_total{resource="order"} 0"#));
     assert_eq!(logged("a lock was lost: its lease could not be renewed in time"), 1);
     assert_eq!((logged("the lock store fails"), logged("the lock store has recovered")), (1, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crowded_key_is_named_in_one_warning_every_ten_seconds() {
+    let logged = record_log();
+    let settings = Settings::new().lease(60 * SECOND).wait(60 * SECOND).max_waiters_per_key(1100);
+    let locker = settings.build(MemoryStore::new()).unwrap();
+    let _held = locker.lock(("product", "7\n")).await.unwrap();
+    let mut waiters = Vec::new();
+    let mut queue_up = |count| {
+        waiters.extend((0..count).map(|_| {
+            let mut waiter = locker.lock(("product", "7\n")).into_future();
+            assert!((&mut waiter).now_or_never().is_none());
+            waiter
+        }));
+    };
+
+    queue_up(999);
+    assert_eq!(logged("WARN"), 0);
+    queue_up(101);
+    let fields = r#"resource="product" key="lock:product:7\n" waiters="#;
+    assert_eq!((logged(&format!("a lock has a long queue {fields}1000")), logged("WARN")), (1, 1));
+
+    for _ in 0..25 {
+        assert!(matches!(locker.lock(("product", "7\n")).await, Err(Error::Overloaded)));
+        sleep(SECOND).await;
+    }
+    assert_eq!((logged(&format!("a lock refuses requests {fields}")), logged("WARN")), (2, 3));
 }

@@ -4,6 +4,7 @@
 mod mistakes;
 mod names;
 mod releasing;
+mod stores;
 #[path = "../support/mod.rs"]
 mod support;
 

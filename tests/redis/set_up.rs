@@ -181,6 +181,8 @@ async fn a_socket_is_reached_by_its_url() {
     let server =
         RedisServer::start_with(&["--unixsocket", "redis.sock", "--requirepass", "pw"]).await;
     let url = format!("redis+unix://{}/redis.sock?db=2&pass=pw", server.dir().display());
+    // It listens there a moment after it does on its port.
+    server.run(&["PING"]).await;
     let holder = Locker::connect(&url).await.unwrap().lock("key").await.unwrap();
     assert!(server.query::<String>(&["INFO", "keyspace"]).await.contains("db2:"));
     hands_over(holder, waiter(&patient_locker(&url), "key").await).await;

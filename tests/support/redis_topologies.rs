@@ -329,7 +329,7 @@ impl Cluster {
     /// Starts with this many replicas in each shard.
     pub async fn start(setup: &Setup, replicas: usize) -> Self {
         let config = "cluster-enabled yes\ncluster-node-timeout 3000\n\
-                      cluster-require-full-coverage no\ncluster-allow-replica-migration no\n\
+                      cluster-require-full-coverage no\ncluster-migration-barrier 9\n\
                       cluster-replica-validity-factor 0\nrepl-ping-replica-period 1";
         let nodes = join_all((0..Self::SHARDS * (1 + replicas)).map(|_| setup.node(config))).await;
         for (index, node) in nodes.iter().enumerate() {

@@ -22,13 +22,15 @@ const ROLL_CALL: Duration = Duration::from_secs(1);
 
 type Answers = Vec<Result<Answer, StoreError>>;
 
+/// The run id and the standing of the last session's server.
+type LastServer = (Option<String>, Arc<Mutex<Standing>>);
+
 pub struct Node {
     pub(super) authority: Box<dyn Authority>,
     pub(super) context: Arc<Context>,
     pub(super) upkeep: Upkeep,
     link: Link<Session>,
-    /// The run id and the standing of the last session's server.
-    last_server: Mutex<Option<(Option<String>, Arc<Mutex<Standing>>)>>,
+    last_server: Mutex<Option<LastServer>>,
     /// When this instance may first claim anything here.
     opens_at: OnceLock<Instant>,
     /// In a cluster: the server's first slot at the last watch.

@@ -2,10 +2,13 @@
 //!
 //! | Start at | For |
 //! |---|---|
-//! | [`Locker`] | Connecting to a store, and locking outside HTTP |
+//! | [`Locker`] | Connecting to a store, and asking for locks |
 //! | [`LockLayer`] | Locking an axum, hyper or tonic route |
 //! | [`key`] | Saying where in a request the id is |
 //! | [`Hold`] | The fence, the loss signal and re-entry, inside the lock |
+//! | [`Acquire::run`], [`LockByLayer`] | Running other work, or any Tower service, under a lock |
+//! | [`Batched`] | Serving everyone who waits for a key in one hold |
+//! | [`Reservations`] | Locks that outlive a request |
 //! | [`store`] | The memory store for tests, your own pool, or your own store |
 //!
 //! ```
@@ -33,13 +36,15 @@
 //!
 //! By default a request waits up to 5 s, and its lease of 10 s is renewed while it holds the key.
 //! A lease cannot stop a paused process from writing late: have your database check
-//! [`Hold::fence`]. The manual, in the package's `docs` folder, shows how.
+//! [`Hold::fence`]. The [`manual`] shows how.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod http;
 mod locker;
+#[cfg(all(any(doc, doctest), feature = "axum"))]
+pub mod manual;
 pub mod reexports;
 mod service;
 pub mod store;
@@ -57,24 +62,6 @@ pub use locker::{
 pub use locker::{Batch, BatchError, Batched};
 pub use store::Mode;
 
-#[cfg(all(doctest, feature = "conformance"))]
-#[doc = include_str!("../docs/writing-a-store.md")]
-struct WritingAStore;
-
-/// The manual's examples are tests.
 #[cfg(all(doctest, feature = "axum"))]
 #[doc = include_str!("../README.md")]
-#[doc = include_str!("../docs/kinds.md")]
-#[doc = include_str!("../docs/layers.md")]
-#[doc = include_str!("../docs/refusals.md")]
-#[doc = include_str!("../docs/lease-and-wait.md")]
-#[doc = include_str!("../docs/testing.md")]
-struct Manual;
-
-#[cfg(all(doctest, feature = "axum", feature = "tonic"))]
-#[doc = include_str!("../docs/recipes.md")]
-struct Recipes;
-
-#[cfg(all(doctest, feature = "axum", feature = "metrics", feature = "serde"))]
-#[doc = include_str!("../docs/operations.md")]
-struct Operations;
+struct Readme;

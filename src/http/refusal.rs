@@ -122,7 +122,8 @@ impl Refusal {
     /// A refusal whose detail the client gets to read. The detail is cut at 512 bytes.
     pub fn new(cause: Cause, detail: impl Into<String>) -> Self {
         let mut detail = detail.into();
-        detail.truncate(detail.floor_char_boundary(MAX_DETAIL_LEN));
+        let end = (0..=MAX_DETAIL_LEN).rfind(|&end| detail.is_char_boundary(end));
+        detail.truncate(end.unwrap_or_default());
         Self {
             cause,
             status: cause.row().0,

@@ -152,9 +152,8 @@ impl Settings {
 
 /// Short enough to leave an owner room for the process id.
 fn host_name() -> String {
-    let mut name = gethostname::gethostname().to_string_lossy().into_owned();
-    name.truncate(name.floor_char_boundary(MAX_OWNER_LEN - 16));
-    name
+    let name = gethostname::gethostname();
+    name.to_string_lossy().chars().filter(char::is_ascii).take(MAX_OWNER_LEN - 16).collect()
 }
 
 impl Default for Settings {

@@ -138,7 +138,7 @@ fn build_shop() -> PathBuf {
     if profile != "debug" {
         cargo.arg("--profile").arg(profile);
     }
-    // The crate's dev-dependency on itself turns on every other feature.
+    // The shop turns on every other store by itself.
     if cfg!(feature = "etcd") {
         cargo.arg("--all-features");
     }

@@ -25,7 +25,6 @@ pages! {
     layers: "layers.md",
     lease_and_wait: "lease-and-wait.md",
     migrating: "migrating.md",
-    #[cfg(all(feature = "metrics", feature = "serde"))]
     operations: "operations.md",
     #[cfg(feature = "tonic")]
     recipes: "recipes.md",

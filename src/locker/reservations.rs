@@ -128,7 +128,8 @@ impl Reservations {
         let alone = reserved.sole_use();
         let release = async move |_| {
             reserved.renew(reserved.lease().length()).await?;
-            reserved.withdraw().await
+            Spent(Some(reserved)).withdraw().await;
+            Ok(())
         };
         alone.run(release).await?
     }
@@ -163,7 +164,6 @@ impl Reservations {
             let outcome = reserved.take_over(outer.clone()).await?.run(work).await?;
             let spent = outcome.is_ok().then(|| Spent(Some(reserved)));
             let _ = tell.send(outcome);
-            // Nobody else gets to use the token before the store has heard that it is spent.
             if let Some(spent) = spent {
                 spent.withdraw().await;
             }
@@ -278,7 +278,8 @@ impl Reserved {
     }
 }
 
-/// A reservation whose work is done. Dropped before it is withdrawn, it leaves that to the locker.
+/// A reservation that has to end. Nobody else may use its token until the store has heard, or a late
+/// withdrawal could take the key from under them. Dropped before that, it leaves the rest to the locker.
 struct Spent(Option<Reserved>);
 
 impl Spent {

@@ -169,3 +169,23 @@ async fn an_ordinary_hold_has_no_token_and_is_not_in_the_way_once_it_has_ended()
     let downgrade = seats.confirm(1, &token, async |hold: Hold| hold.downgrade()).await;
     assert!(matches!(downgrade, Ok(Err(Error::Upgrade))));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_cancellation_that_lands_late_does_not_free_the_seat_under_a_payment() {
+    let world = World::default();
+    let (here, there) = (seats(&world), seats(&world));
+    let token = here.reserve(1, secs(600)).await.unwrap().token;
+    let pay_meanwhile = async {
+        // The cancellation has its lock and has found the reservation, and is about to withdraw.
+        sleep(ms(3)).await;
+        world.delay_requests(secs(5));
+        sleep(secs(3)).await;
+        world.delay_requests(ms(0));
+        there.confirm(1, &token, pay).await
+    };
+    let (cancelled, paid) = tokio::join!(here.release(1, &token), pay_meanwhile);
+    assert!(
+        matches!((&cancelled, &paid), (Ok(()), Err(Error::StaleToken))),
+        "{cancelled:?} {paid:?}"
+    );
+}

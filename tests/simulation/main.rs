@@ -223,7 +223,8 @@ async fn simulate() {
 
     drop(clients);
     referee.leave();
-    sleep(Duration::from_millis(10)).await;
+    // A turn of the rota may have to end first.
+    sleep(Duration::from_millis(50)).await;
     assert_eq!(runtime::Handle::current().metrics().num_alive_tasks(), 0, "a task was left");
 }
 

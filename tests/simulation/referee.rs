@@ -125,6 +125,10 @@ impl Closure {
         *self.0.lock().unwrap() = None;
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.0.lock().unwrap().is_none()
+    }
+
     fn is_in_force(&self) -> bool {
         self.0.lock().unwrap().is_some_and(|until| Instant::now() < until)
     }

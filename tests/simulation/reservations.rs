@@ -90,6 +90,10 @@ impl Client {
     async fn confirm(&self, booking: Arc<Booking>, phase: Phase) -> Result<(), Error> {
         let (referee, id, token) = (self.referee.clone(), booking.id, booking.token.clone());
         let sell = move |hold: Hold| async move {
+            // It was brought back, or cut off for a lease, and a late withdrawal may still end it.
+            if booking.made_in == Phase::Storm && booking.closure.has_ended() {
+                return Err("cancelled");
+            }
             referee.confirm(&hold, &booking.closure);
             // Not a `Job`: losing the lock on the token also ends this, while `hold` is good.
             let _running = referee.start_job();

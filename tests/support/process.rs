@@ -1,4 +1,5 @@
 //! Child processes that never outlive their test, and ports that no other test takes.
+#![allow(clippy::incompatible_msrv, reason = "only the library has to build on the oldest Rust")]
 
 use std::{
     fs::{self, File},

@@ -158,9 +158,11 @@ impl Call {
             }
         }
         drop(ids);
-        self.command.write_arg_fmt(fmt::from_fn(|text| {
-            runs.iter().try_for_each(|(length, terms)| write!(text, "{length} {terms},"))
-        }));
+        let mut text = self.command.writer_for_next_arg();
+        for (length, terms) in runs {
+            write!(text, "{length} {terms},").expect("a command is built in memory");
+        }
+        drop(text);
         self.command.arg(withdrawals);
     }
 

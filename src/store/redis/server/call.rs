@@ -1,7 +1,7 @@
 //! One run of a script, and its answer.
 
 use std::{
-    fmt::{self, Display},
+    fmt::Display,
     io::Write,
     sync::LazyLock,
 };

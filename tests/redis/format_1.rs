@@ -77,10 +77,14 @@ async fn grant_of(new: &Client, op: &Op) -> i64 {
 }
 
 async fn take_turns(mut old: Old<'_>, new: Client) {
-    let (first, mut fence) = new.take("key").await;
-    new.send(Action::Withdraw, &first).await.unwrap();
+    let mut fence = old.send(1, "t x").await.1 as u64;
+    old.send(1, "w x").await;
     let mut rises = |next: i64| assert!(std::mem::replace(&mut fence, next as u64) < next as u64);
     for serial in [10, 20, 30] {
+        let (idle, grant) = new.take("key").await;
+        rises(grant as i64);
+        new.send(Action::Withdraw, &idle).await.unwrap();
+
         let (status, grant) = old.send(serial, "t x").await;
         assert_eq!(status, GRANTED);
         rises(grant);
@@ -105,10 +109,6 @@ async fn take_turns(mut old: Old<'_>, new: Client) {
         rises(grant_of(&new, &writer).await);
         assert_eq!(old.send(serial + 3, "t s").await.0, ABSENT);
         new.send(Action::Withdraw, &writer).await.unwrap();
-
-        let (idle, grant) = new.take("key").await;
-        rises(grant as i64);
-        new.send(Action::Withdraw, &idle).await.unwrap();
     }
 }
 

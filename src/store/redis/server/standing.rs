@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::Oversight;
 
 /// How long the authority has to learn of a failover, if all replicas are gone or only some.
-const GRACE: Duration = Duration::from_secs(3);
+const GRACE: Duration = Duration::from_secs(2);
 const GRACE_WITH_SOME_LEFT: Duration = Duration::from_millis(1500);
 /// How long the word of an authority that can promote an absent replica lasts.
 const WORD_LASTS: Duration = Duration::from_secs(4);
@@ -198,7 +198,7 @@ mod tests {
         assert_eq!(standing.demand(at(0.0)), Nothing);
         standing.counted(online(2), at(0.0));
         standing.counted(online(0), at(1.0));
-        assert!(!standing.named(at(2.9)));
+        assert!(!standing.named(at(1.9)));
         assert_eq!(standing.demand(at(60.0)), Acknowledgements(1));
 
         assert!(standing.named(at(60.0)) && !standing.named(at(61.0)), "one warning");

@@ -1,10 +1,6 @@
 //! One run of a script, and its answer.
 
-use std::{
-    fmt::Display,
-    io::Write,
-    sync::LazyLock,
-};
+use std::{fmt::Display, io::Write, sync::LazyLock};
 
 use redis::{Arg, Cmd, RedisWrite, Value};
 

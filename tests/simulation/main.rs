@@ -223,8 +223,8 @@ async fn simulate() {
 
     drop(clients);
     referee.leave();
-    // A turn of the rota may have to end first.
-    sleep(Duration::from_millis(50)).await;
+    // An instance that is cut off makes one last try at its withdrawals.
+    sleep(STORE_TIMEOUT + Duration::from_millis(10)).await;
     assert_eq!(runtime::Handle::current().metrics().num_alive_tasks(), 0, "a task was left");
 }
 

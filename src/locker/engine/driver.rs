@@ -1,6 +1,7 @@
 //! The one task that talks to the store and fires the table's timers.
 //!
-//! It sends whatever is pending as one batch, without a timer, and keeps several batches in flight.
+//! It sends whatever is pending as one batch, and keeps several batches in flight. Only while the
+//! store is busy does it let a batch fill first.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -16,8 +17,12 @@ use crate::{
         clock::{FOREVER, Moment},
         table::{Message, Table},
     },
-    store::{Listener, Op, Reply, StoreError},
+    store::{Capabilities, Listener, Op, Reply, StoreError},
 };
+
+/// With this many operations in flight, an answer is about to come, and with it more to send.
+const BUSY: usize = 16;
+const LONGEST_GATHERING: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Activity {
@@ -39,6 +44,14 @@ struct Batch<'a> {
     engine: &'a Engine,
     ops: Vec<Op>,
     messages: Vec<Message>,
+}
+
+/// What the store has not answered yet.
+#[derive(Default)]
+struct InFlight {
+    batches: usize,
+    ops: usize,
+    last_sent_at: Option<Moment>,
 }
 
 /// Dropping this, even before the task was polled, leaves the engine ready to start another.
@@ -72,11 +85,11 @@ impl Driver {
         let (mut listening, listeners_engine) = (JoinSet::new(), engine.clone());
         listening.spawn(async move { listeners_engine.store.listen(listener).await });
 
-        let mut in_flight = FuturesUnordered::new();
+        let (mut exchanges, mut in_flight) = (FuturesUnordered::new(), InFlight::default());
         let (mut batches, mut news) = (Vec::new(), Vec::new());
         let (mut timer, mut timer_due) = (pin!(sleep(Duration::ZERO)), None);
-        while let Some((now, until)) = self.plan(in_flight.len(), &mut batches) {
-            in_flight.extend(batches.drain(..).map(Batch::exchange));
+        while let Some((now, until)) = self.plan(&mut in_flight, &mut batches) {
+            exchanges.extend(batches.drain(..).map(Batch::exchange));
             if timer_due.replace(until) != Some(until) {
                 timer.as_mut().reset(Instant::now() + (until - now));
             }
@@ -86,7 +99,11 @@ impl Driver {
                     state.driver = Activity::Awake;
                     news.drain(..).for_each(|signal| state.table.on_signal(signal));
                 }),
-                Some((mut batch, replies)) = in_flight.next() => batch.deliver(replies),
+                Some((mut batch, replies)) = exchanges.next() => {
+                    in_flight.batches -= 1;
+                    in_flight.ops -= batch.ops.len();
+                    batch.deliver(replies);
+                }
                 // On a borrowed runtime, requests that are ready to run get into the same batch.
                 () = engine.work.notified() => engine.home.let_others_run().await,
                 () = &mut timer => timer_due = None,
@@ -97,30 +114,52 @@ impl Driver {
     /// Fires the timers, and takes the batches that may go. Returns the time, and when to look again.
     fn plan<'a>(
         &'a self,
-        in_flight: usize,
+        in_flight: &mut InFlight,
         batches: &mut Vec<Batch<'a>>,
     ) -> Option<(Moment, Moment)> {
-        let engine = &*self.0;
+        let (engine, store) = (&*self.0, &self.0.capabilities);
         engine.change_state(|State { table, driver, .. }| {
+            let now = table.now();
             table.fire_timers();
             engine.catch_up(table);
-            while table.outgoing() >= self.sends_at(in_flight + batches.len()) {
-                let size = table.outgoing().min(engine.capabilities.max_batch.max(1));
+            while table.outgoing() >= in_flight.sends_at(store, now) {
+                let size = table.outgoing().min(store.max_batch.max(1));
                 let mut parts = (Vec::with_capacity(size), Vec::with_capacity(size));
                 parts.extend(std::iter::from_fn(|| table.next_op()).take(size));
                 let (ops, messages) = parts;
-                batches.extend((!ops.is_empty()).then(|| Batch { engine, ops, messages }));
+                if !ops.is_empty() {
+                    in_flight.add(ops.len(), now);
+                    batches.push(Batch { engine, ops, messages });
+                }
             }
             table.shrink();
-            let until = table.next_timer().unwrap_or(Moment::START + FOREVER);
-            *driver =
-                Activity::Asleep { until, sends_at: self.sends_at(in_flight + batches.len()) };
-            (!table.is_finished()).then(|| (table.now(), until))
+            let gathers_until = in_flight.gathers_until(now);
+            let until = Moment::earlier(table.next_timer(), gathers_until);
+            let until = until.unwrap_or(Moment::START + FOREVER);
+            *driver = Activity::Asleep { until, sends_at: in_flight.sends_at(store, now) };
+            (!table.is_finished()).then_some((now, until))
         })
     }
+}
 
-    fn sends_at(&self, in_flight: usize) -> usize {
-        if in_flight < self.0.capabilities.max_in_flight.max(1) { 1 } else { usize::MAX }
+impl InFlight {
+    fn add(&mut self, ops: usize, now: Moment) {
+        (self.batches, self.ops, self.last_sent_at) = (self.batches + 1, self.ops + ops, Some(now));
+    }
+
+    /// How many operations have to be pending before another batch is sent.
+    fn sends_at(&self, store: &Capabilities, now: Moment) -> usize {
+        match self.gathers_until(now) {
+            _ if self.batches >= store.max_in_flight.max(1) => usize::MAX,
+            Some(_) => (self.ops / 2).min(store.max_batch).max(1),
+            None => 1,
+        }
+    }
+
+    /// A busy store gets fewer and fuller batches, but a silent one holds nothing back for long.
+    fn gathers_until(&self, now: Moment) -> Option<Moment> {
+        let until = self.last_sent_at? + LONGEST_GATHERING;
+        (self.ops >= BUSY && now < until).then_some(until)
     }
 }
 

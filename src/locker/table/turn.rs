@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Long enough to dwarf a hand-off between instances, short enough that none waits long.
-pub(super) const SHORT_TURN: Duration = Duration::from_millis(11);
+pub(super) const SHORT_TURN: Duration = Duration::from_millis(12);
 /// For a key that no other instance was seen to want, and for holds so long that a short turn would
 /// have only a few.
 pub(super) const LONG_TURN: Duration = Duration::from_millis(40);

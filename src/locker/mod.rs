@@ -93,8 +93,8 @@ impl Locker {
     /// | `memory://` | |
     /// | `redis://host:port` | `redis` (default) |
     /// | `rediss://host:port` | `redis-tls` |
-    /// | `redis+sentinel://h:p,h:p/service` | `redis-sentinel` |
-    /// | `redis+cluster://h:p,h:p` | `redis-cluster` |
+    /// | `redis+sentinel://h:p,h:p/service` | `redis` (default) |
+    /// | `redis+cluster://h:p,h:p` | `redis` (default) |
     /// | `redlock://h:p,h:p,h:p` | `redis` (default) |
     /// | `postgres://user@host/database` | `postgres` |
     /// | `mysql://user@host/database` | `mysql` |

@@ -6,6 +6,7 @@ use tower_lock::store::{Action, Mode, Op, Reply, Store};
 
 use crate::{
     client::{Client, assert_names, is_granted},
+    front::{Front, Traits},
     support::{
         process::eventually,
         redis_topologies::{Cluster, Node, Setup},
@@ -148,6 +149,30 @@ async fn on_a_cluster_only_the_shards_own_record_has_to_stay() {
         let reply = client.send(Action::Try, &client.claim(name)).await;
         assert!(matches!(reply, Ok(Reply::Granted { grant, .. }) if grant > fence), "{reply:?}");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn with_one_slot_in_a_script_a_slot_that_is_evicted_whole_is_closed_for_its_leases() {
+    let node = Setup::default().evicting("allkeys-lru").node("").await;
+    let traits = Traits { one_slot: true, strict: true, ..Traits::default() };
+    let front = Front::start(node.port(), traits).await;
+    let client = Client::new(&front.url());
+    let brief = Client { lease: Duration::from_millis(200), ..Client::new(&front.url()) };
+    client.take("held").await;
+    brief.take("expired").await;
+
+    // The tag of the first slot, which LRU spares because every grant uses it.
+    for key in node.query::<Vec<String>>(&["KEYS", "*"]).await {
+        if !key.contains("{3560}") {
+            node.run(&["DEL", &key]).await;
+        }
+    }
+    let newcomer = Client::new(&front.url());
+    newcomer.take("expired").await;
+    let second_holder = newcomer.send(Action::Try, &newcomer.claim("held")).await;
+    assert_names(second_holder.unwrap_err(), "lost its data");
+    assert!(is_granted(&newcomer.send(Action::Try, &newcomer.claim("other")).await));
 }
 
 #[tokio::test]

@@ -4,8 +4,9 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use redis::{RedisWrite, Value};
 
-use super::server::{
-    Answer, Call, Effect, Node, Request, Script, Shape, Slot, View, error, script,
+use super::{
+    generations::Generations,
+    server::{Answer, Call, Effect, Node, Request, Script, Shape, Slot, View, error, script},
 };
 use crate::store::{Action, Mode, Op, Reply, StoreError};
 
@@ -70,7 +71,7 @@ pub(super) async fn apply(node: &Arc<Node>, items: &[Item<'_>]) -> Result<Replie
     let mut by_slot = None;
     let mut answers = node
         .run(|view| {
-            by_slot = (view.shape == Shape::BySlot).then(|| BySlot::new(items));
+            by_slot = (view.shape == Shape::BySlot).then(|| BySlot::new(items, view));
             match &by_slot {
                 Some(by_slot) => by_slot.calls(view),
                 None if view.shape == Shape::AcrossSlots => vec![across_slots(view, items)],
@@ -79,7 +80,7 @@ pub(super) async fn apply(node: &Arc<Node>, items: &[Item<'_>]) -> Result<Replie
         })
         .await?;
     match by_slot {
-        Some(by_slot) => Ok(by_slot.replies(node, answers)),
+        Some(by_slot) => Ok(Box::pin(by_slot.conclude(node, answers)).await),
         None => decode(node, items, &answers.pop().ok_or_else(error::malformed)??),
     }
 }
@@ -93,17 +94,22 @@ struct BySlot<'a> {
     items: Vec<Item<'a>>,
     /// Where each stands in the batch.
     places: Vec<usize>,
+    /// The slots whose [`Generations`] are read: those that may grant, where keys may be evicted.
+    watched: Vec<Slot>,
 }
 
 impl<'a> BySlot<'a> {
-    fn new(items: &[Item<'a>]) -> Self {
+    fn new(items: &[Item<'a>], view: &View<'_>) -> Self {
         // Only the witness could tell whether a lost hold may be put back.
         let items = items.iter().map(|&item| Item { kept: None, ..item });
         let mut sorted = Vec::from_iter(items.zip(0..));
         sorted.iter_mut().for_each(|(item, _)| item.find_slot());
         sorted.sort_by_key(|(item, _)| item.slot);
-        let (items, places) = sorted.into_iter().unzip();
-        Self { items, places }
+        let (items, places): (Vec<_>, _) = sorted.into_iter().unzip();
+        let granting = items.iter().filter(|it| view.records && it.op.action != Action::Withdraw);
+        let mut watched = Vec::from_iter(granting.map(|item| item.slot));
+        watched.dedup();
+        Self { items, places, watched }
     }
 
     fn runs(&self) -> impl Iterator<Item = &[Item<'a>]> {
@@ -113,7 +119,21 @@ impl<'a> BySlot<'a> {
     fn calls(&self, view: &View<'_>) -> Vec<Call> {
         let witness =
             self.items.iter().any(Item::is_new).then(|| Request::Check.on_witness(view, "0"));
-        self.runs().map(|run| within(run[0].slot, view, run)).chain(witness).collect()
+        let calls = self.runs().map(|run| within(run[0].slot, view, run)).chain(witness);
+        Generations::surround(calls.collect(), &self.watched, view)
+    }
+
+    async fn conclude(
+        self,
+        node: &Arc<Node>,
+        mut answers: Vec<Result<Answer, StoreError>>,
+    ) -> Replies {
+        let generations = Generations::take_from(&mut answers, &self.watched);
+        let mut replies = self.replies(node, answers);
+        let slots = self.items.iter().map(|item| item.slot);
+        let places = Vec::from_iter(self.places.iter().copied().zip(slots));
+        generations.register(node, &places, &mut replies).await;
+        replies
     }
 
     fn replies(&self, node: &Node, answers: Vec<Result<Answer, StoreError>>) -> Replies {

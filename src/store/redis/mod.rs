@@ -5,6 +5,7 @@
 
 mod batch;
 mod cluster;
+mod generations;
 mod health;
 mod holdings;
 mod sentinel;

@@ -131,7 +131,7 @@ impl Call {
         };
         let records = match view.records {
             false => "",
-            true if is_witness && view.shape != Shape::BySlot => "anchor",
+            true if is_witness => "anchor",
             true => "record",
         };
         self.command.arg(seen).arg(view.context.closure().as_millis() as u64).arg(records);

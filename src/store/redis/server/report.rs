@@ -4,11 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use redis::{Cmd, Value, from_redis_value};
 
-use super::{
-    Node, Request, Slot, error,
-    facts::{Eviction, Shape},
-    standing::Demand,
-};
+use super::{Node, Request, Slot, error, facts::Eviction, standing::Demand};
 use crate::store::{ClaimId, Holder, HolderReport, InstanceId, KeyReport, Page, StoreError};
 
 /// An instance with claims writes its owner's name this often, and it lasts for a few turns.
@@ -128,7 +124,7 @@ impl Node {
         // Only a grant shows whether there is WAIT.
         let _ = self.run_one(|view| Request::Check.on_witness(view, "0")).await;
         let session = self.session().await?;
-        let (facts, shape) = (session.facts(), session.view(None).shape);
+        let facts = session.facts();
         let failover = match session.demand() {
             Demand::Acknowledgements(count) if count < facts.replicas.attached => format!(
                 "Grants wait for {count} of {all} replicas, and survive a failover only to one \
@@ -145,9 +141,6 @@ impl Node {
         };
         let eviction = match facts.eviction {
             Eviction::Never => "Nothing is evicted.",
-            Eviction::OfAnyKey if shape == Shape::BySlot => {
-                "A full cache may evict a lock unnoticed. Choose `noeviction` or a `volatile-*` policy."
-            }
             _ => {
                 "A hold outlasts the eviction of its key, or is reported lost. Other clients of that key may then get in."
             }

@@ -82,8 +82,8 @@ async fn one_server_conforms_over_tls() {
 
 /// The docs' own words, so that they cannot fall behind.
 pub fn documented_acl() -> String {
-    let mut blocks = include_str!("../../docs/stores/redis.md").split("```").map(str::trim);
-    blocks.find(|block| block.starts_with("ACL SETUSER")).unwrap().to_owned()
+    let mut blocks = include_str!("../../docs/stores/redis.md").split("```text");
+    blocks.nth(1).unwrap().split("```").next().unwrap().trim().to_owned()
 }
 
 #[tokio::test]

@@ -102,7 +102,6 @@ impl Peer {
             Library::Rslock => redis::rslock(self, &urls.nodes)?,
             Library::MultiplexedRecipe => redis::multiplexed_recipe(self, url).await?,
             Library::PooledRecipe => redis::pooled_recipe(self, url).await?,
-            #[cfg(feature = "redis-cluster")]
             Library::ClusterRecipe => redis::cluster_recipe(self, &urls.nodes).await?,
             #[cfg(all(feature = "mysql", feature = "postgres"))]
             Library::AdvisoryLock => {

@@ -105,7 +105,6 @@ pub async fn pooled_recipe(peer: Peer, url: &str) -> Result<PeerLayer, BoxError>
     Ok(PeerLayer::new(Recipe { link: Link::Pooled(pool), peer }))
 }
 
-#[cfg(feature = "redis-cluster")]
 pub async fn cluster_recipe(peer: Peer, urls: &[String]) -> Result<PeerLayer, BoxError> {
     let client = redis::cluster::ClusterClient::builder(urls.to_vec()).tcp_settings(tcp(peer));
     let connection = client.build()?.get_async_connection().await?;
@@ -122,7 +121,6 @@ struct Recipe {
 enum Link {
     Multiplexed(MultiplexedConnection),
     Pooled(Pool<RedisConnectionManager>),
-    #[cfg(feature = "redis-cluster")]
     Cluster(redis::cluster_async::ClusterConnection),
 }
 
@@ -140,7 +138,6 @@ impl Locks for Recipe {
             release.arg(token);
             Ok(match &mut link {
                 Link::Multiplexed(connection) => release.invoke_async(connection).await,
-                #[cfg(feature = "redis-cluster")]
                 Link::Cluster(connection) => release.invoke_async(connection).await,
                 Link::Pooled(pool) => release.invoke_async(&mut *pool.get().await?).await,
             }?)
@@ -152,7 +149,6 @@ impl Link {
     async fn took(&mut self, set: &Cmd) -> Result<bool, BoxError> {
         Ok(match self {
             Self::Multiplexed(connection) => set.query_async(connection).await,
-            #[cfg(feature = "redis-cluster")]
             Self::Cluster(connection) => set.query_async(connection).await,
             Self::Pooled(pool) => set.query_async(&mut *pool.get().await?).await,
         }?)

@@ -198,13 +198,11 @@ async fn start(store: Store) -> Result<Running, MissingFeature> {
             Running::redis(replicated.url(), replicated.nodes)
         }
         Store::Sentinel => {
-            needs("redis-sentinel", cfg!(feature = "redis-sentinel"))?;
             let sentinel = Sentinel::start(&plain).await;
             let url = sentinel.url();
             Running::redis(url, sentinel.nodes.into_iter().chain(sentinel.sentinels).collect())
         }
         Store::Cluster { replicas } => {
-            needs("redis-cluster", cfg!(feature = "redis-cluster"))?;
             let cluster = Cluster::start(&plain, replicas).await;
             Running::redis(cluster.url(), cluster.nodes)
         }

@@ -71,6 +71,8 @@ impl Generations {
                     Ok(Some(Value::Int(0))) => continue,
                     Ok(Some(&Value::Int(millis))) => error::closed(millis),
                     Ok(_) => error::malformed(),
+                    // A witness that is on its way to another shard must not stop this one.
+                    Err(failure) if error::is_moving(failure) => continue,
                     Err(failure) => failure.clone(),
                 };
                 self.0.insert(slot, Err(refusal));

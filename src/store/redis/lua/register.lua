@@ -19,6 +19,8 @@ for at = 4, #ARGV, 3 do
   end
   if wait == 0 then
     ends = math.max(ends, clock.now + ARGV[at + 2] + 1)
+    -- A full server lets a script go on writing once it has begun to, and renewals have to work.
+    redis.call('HDEL', KEYS[2], field)
     redis.call('HSET', KEYS[2], field, generation .. ' ' .. clock.digits(ends))
   end
   reply[#reply + 1] = wait

@@ -190,8 +190,10 @@ impl Session {
                 }
                 self.standing.lock().counted(replicas, Instant::now());
                 // A WAIT covers all that its connection has written.
-                let (_, wait) = self.channel.send_and_wait(Vec::new(), 1).await?;
-                Ok((replies, self.read_wait(wait, 1)))
+                let needed =
+                    if let Demand::Acknowledgements(all) = self.demand() { all } else { 1 };
+                let (_, wait) = self.channel.send_and_wait(Vec::new(), needed).await?;
+                Ok((replies, self.read_wait(wait, needed)))
             }
         }
     }

@@ -55,7 +55,7 @@ pub struct Standing {
     has_lowered: bool,
     /// When the authority last named the server, while that is all that lets it grant.
     named_at: Option<Instant>,
-    /// Promoted, and with no replica since: nothing can take its place.
+    /// Promoted, and seen with no replica since, so that none is missing.
     is_sole_heir: bool,
     vigil_ends: Option<Instant>,
     can_wait: bool,
@@ -106,9 +106,10 @@ impl Standing {
         self.has_lowered && self.needed == 0 && !self.is_sole_heir
     }
 
-    /// Whether it grants only for as long as its authority goes on naming it.
+    /// Whether it grants only for as long as its authority goes on naming it. So does a promoted
+    /// server, which may have had a replica before this instance met it.
     pub fn lives_on_word(&self) -> bool {
-        self.is_orphaned() && self.oversight != Oversight::None
+        self.has_lowered && self.needed == 0 && self.oversight != Oversight::None
     }
 
     pub fn has_had_replicas(&self) -> bool {
@@ -237,14 +238,15 @@ mod tests {
     }
 
     #[test]
-    fn an_orphan_needs_the_word_again_and_again_and_a_sole_heir_once() {
-        for (promoted, later) in [(false, Acknowledgements(1)), (true, NoReplica)] {
+    fn a_primary_with_no_replica_needs_the_word_again_and_again() {
+        for promoted in [false, true] {
             let (mut standing, at) = (Standing::new(None, Oversight::Cluster, promoted), clock());
             standing.counted(online(0), at(0.0));
             assert_eq!(standing.demand(at(0.0)), Acknowledgements(1));
             assert_eq!(standing.named(at(0.0)), !promoted);
             assert_eq!(standing.demand(at(3.0)), NoReplica);
-            assert_eq!(standing.demand(at(5.0)), later);
+            assert_eq!(standing.demand(at(5.0)), Acknowledgements(1));
+            standing.named(at(5.0));
             standing.replaced(at(5.0));
             assert_eq!(standing.demand(at(5.0)), Acknowledgements(1));
         }

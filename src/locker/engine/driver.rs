@@ -11,7 +11,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Engine, State, answer_within};
+use super::{Engine, State, answer_within, vigil::Vigil};
 use crate::{
     locker::{
         clock::{FOREVER, Moment},
@@ -88,8 +88,10 @@ impl Driver {
         let (mut exchanges, mut in_flight) = (FuturesUnordered::new(), InFlight::default());
         let (mut batches, mut news) = (Vec::new(), Vec::new());
         let (mut timer, mut timer_due) = (pin!(sleep(Duration::ZERO)), None);
+        let mut vigil = Vigil::default();
         while let Some((now, until)) = self.plan(&mut in_flight, &mut batches) {
             exchanges.extend(batches.drain(..).map(Batch::exchange));
+            vigil.set_idle(in_flight.batches == 0 && engine.home.is_own());
             if timer_due.replace(until) != Some(until) {
                 timer.as_mut().reset(Instant::now() + (until - now));
             }
@@ -107,6 +109,7 @@ impl Driver {
                 // On a borrowed runtime, requests that are ready to run get into the same batch.
                 () = engine.work.notified() => engine.home.let_others_run().await,
                 () = &mut timer => timer_due = None,
+                () = vigil.keep() => {}
             }
         }
     }

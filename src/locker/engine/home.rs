@@ -79,8 +79,12 @@ impl Home {
         matches!(self, Self::Own { thread, .. } if *thread != thread::current().id())
     }
 
+    pub fn is_own(&self) -> bool {
+        matches!(self, Self::Own { .. })
+    }
+
     pub async fn let_others_run(&self) {
-        if let Self::Borrowed = self {
+        if !self.is_own() {
             tokio::task::yield_now().await;
         }
     }

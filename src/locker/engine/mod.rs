@@ -5,6 +5,7 @@ mod backstop;
 mod driver;
 mod exit;
 mod home;
+mod vigil;
 
 use std::{
     panic::AssertUnwindSafe,

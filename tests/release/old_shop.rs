@@ -34,6 +34,9 @@ fn build(binary: &Path) {
         "this test needs a clone with its history; in a shallow one, `git fetch --unshallow`";
     run(&mut git, &format!("cannot read the release, commit {RELEASE}: {advice}"));
     run(Command::new("tar").current_dir(&source).arg("-xf").arg(archive), "cannot unpack it");
+    // Otherwise cargo takes it for a stray member of our workspace.
+    let manifest = fs::read_to_string(source.join("Cargo.toml")).expect("it has a manifest");
+    fs::write(source.join("Cargo.toml"), manifest + "\n[workspace]\n").expect("it is writable");
     let mut copy = Command::new("cp");
     run(copy.current_dir(source.join("examples")).args(["-R", "shop/.", EXAMPLE]), "cannot copy");
 

@@ -114,6 +114,14 @@ impl Locker {
     }
 
     async fn report(&self, name: String) -> Result<KeyReport, Error> {
-        self.call_store(async move |engine| engine.store.describe(&name).await).await
+        let mut report =
+            self.call_store(async move |engine| engine.store.describe(&name).await).await?;
+        // The store may not have been told yet.
+        for own in
+            report.holders.iter_mut().filter(|it| it.holder.instance == Some(self.instance()))
+        {
+            own.owner = Some(self.engine().settings.owner.clone());
+        }
+        Ok(report)
     }
 }

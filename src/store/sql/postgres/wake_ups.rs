@@ -57,8 +57,15 @@ impl WakeUps<'_> {
         let probe = format!("probe_{:016x}", fastrand::u64(..));
         self.listen(&mut subscription, &probe).await?;
         self.command("wake", &[&probe, ""]).await?;
-        let Ok(heard) = timeout(PATIENCE, subscription.try_recv()).await else { return Ok(None) };
-        heard.map_err(failed)?.ok_or_else(closed)?;
+        // While it ran `LISTEN`, it may have heard another instance's test on a pooler's connection.
+        let own_test = async {
+            while subscription.try_recv().await.map_err(failed)?.ok_or_else(closed)?.channel()
+                != probe
+            {}
+            Ok::<_, StoreError>(())
+        };
+        let Ok(heard) = timeout(PATIENCE, own_test).await else { return Ok(None) };
+        heard?;
 
         self.listen(&mut subscription, &self.listener.instance().to_string()).await?;
         Ok(Some(subscription))

@@ -85,7 +85,7 @@ async fn it_serves_a_locker_and_says_what_it_lacks() {
     let _guard = locker.lock("k").await.unwrap();
 
     let holder = locker.describe("lock:k").await.unwrap().holders.remove(0);
-    assert_eq!((holder.holder.instance, holder.owner), (Some(locker.instance()), None));
+    assert_eq!((holder.holder.instance, holder.held_for), (Some(locker.instance()), None));
     assert!(locker.list(None).await.unwrap_err().to_string().contains("cannot list"));
     assert!(matches!(locker.reservations("seat"), Err(Error::InvalidSettings(_))));
 }

@@ -59,10 +59,12 @@ impl WakeUps<'_> {
         self.command("wake", &[&probe, ""]).await?;
         // While it ran `LISTEN`, it may have heard another instance's test on a pooler's connection.
         let own_test = async {
-            while subscription.try_recv().await.map_err(failed)?.ok_or_else(closed)?.channel()
-                != probe
-            {}
-            Ok::<_, StoreError>(())
+            loop {
+                let heard = subscription.try_recv().await.map_err(failed)?.ok_or_else(closed)?;
+                if heard.channel().ends_with(&probe) {
+                    return Ok::<_, StoreError>(());
+                }
+            }
         };
         let Ok(heard) = timeout(PATIENCE, own_test).await else { return Ok(None) };
         heard?;

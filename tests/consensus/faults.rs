@@ -175,7 +175,9 @@ async fn a_claim_repeated_after_it_ended_does_not_inherit_its_old_grant<B: Backe
     let url = server.url();
     let (late, rival) = (Instance::start::<B>(&url).await, Instance::start::<B>(&url).await);
     let (holder, _) = rival.take("key").await;
-    let claim = late.queue("key");
+    // A grant may give the claim its whole lease, which the test then has to sit out.
+    let mut claim = late.queue("key");
+    claim.lease = Duration::from_secs(3);
     late.send(&claim).await;
     eventually("the waiter watches the key", async || {
         assert_eq!(grant_in(late.send(&claim).await), None);

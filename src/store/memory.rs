@@ -1,11 +1,6 @@
-use std::{
-    fmt,
-    hash::{BuildHasher, RandomState},
-    sync::Arc,
-    time::SystemTime,
-};
+use std::{fmt, hash::BuildHasher, sync::Arc, time::SystemTime};
 
-use hashbrown::HashTable;
+use hashbrown::{DefaultHashBuilder, HashTable};
 use parking_lot::Mutex;
 use smol_str::SmolStr;
 use tokio::time::Instant;
@@ -41,7 +36,9 @@ pub struct MemoryStore(Arc<Mutex<State>>);
 
 struct State {
     ledgers: HashTable<Entry>,
-    hasher: RandomState,
+    hasher: DefaultHashBuilder,
+    /// How many keys there are when those that have only expired claims are next forgotten.
+    next_sweep: usize,
     /// The last idle ledger, kept for its allocation.
     spare: Ledger,
     listeners: Listeners,
@@ -64,7 +61,8 @@ impl MemoryStore {
         let unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self(Arc::new(Mutex::new(State {
             ledgers: HashTable::new(),
-            hasher: RandomState::new(),
+            hasher: DefaultHashBuilder::default(),
+            next_sweep: 0,
             spare: Ledger::default(),
             listeners: Listeners::default(),
             last_grant: 0,
@@ -95,8 +93,13 @@ impl MemoryStore {
     pub fn keys_in_use(&self) -> usize {
         let state = self.0.lock();
         let now = state.now();
-        let in_use = |entry: &&Entry| entry.ledger.claims().any(|claim| claim.expires > now);
-        state.ledgers.iter().filter(in_use).count()
+        state.ledgers.iter().filter(|entry| entry.is_in_use(now)).count()
+    }
+}
+
+impl Entry {
+    fn is_in_use(&self, now: u64) -> bool {
+        self.ledger.claims().any(|claim| claim.expires > now)
     }
 }
 
@@ -116,6 +119,10 @@ impl State {
     ) -> Result<T, StoreError> {
         self.reachable()?;
         let now = self.now();
+        if self.ledgers.len() > self.next_sweep {
+            self.ledgers.retain(|entry| entry.is_in_use(now));
+            self.next_sweep = 2 * self.ledgers.len() + 64;
+        }
         let hash = self.hasher.hash_one(name);
         let mut entry = self
             .ledgers
@@ -189,7 +196,7 @@ impl Store for MemoryStore {
         cursor: Option<&str>,
         limit: usize,
     ) -> Result<Page<String>, StoreError> {
-        let state = self.0.lock();
+        let (state, limit) = (self.0.lock(), limit.max(1));
         state.reachable()?;
         let names = state.ledgers.iter().map(|entry| entry.name.as_str());
         let mut names: Vec<_> =

@@ -1,7 +1,10 @@
 use tokio::time::sleep;
-use tower_lock::{Key, Locker};
+use tower_lock::{
+    Key, Locker, Settings,
+    store::{MemoryStore, Store},
+};
 
-use crate::world::secs;
+use crate::world::{ms, secs};
 
 #[tokio::test(start_paused = true)]
 async fn pages_show_each_key_once_with_its_owner_and_age() {
@@ -27,4 +30,16 @@ async fn a_name_from_a_log_finds_its_key() {
         guard.lost().await;
     }
     assert_eq!(format!("{:?}", locker.instance()), locker.instance().to_string());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_memory_store_forgets_keys_that_were_never_released() {
+    let store = MemoryStore::new();
+    let seats = Settings::new().build(store.clone()).unwrap().reservations("seat").unwrap();
+    for id in 0..2000 {
+        seats.reserve(id, ms(10)).await.unwrap();
+        sleep(ms(1)).await;
+    }
+    let kept = store.list("", None, 2000).await.unwrap().items.len();
+    assert!((1..100).contains(&kept), "{kept} keys are kept");
 }

@@ -72,6 +72,10 @@ pub(super) fn is_paused() -> bool {
 impl Moment {
     pub const START: Self = Self(NonZeroU64::MIN);
 
+    pub fn plus_nanos(self, nanos: u64) -> Self {
+        Self(self.0.saturating_add(nanos))
+    }
+
     /// The earlier of two moments, either of which may never come.
     pub fn earlier(one: Option<Self>, other: Option<Self>) -> Option<Self> {
         match (one, other) {
@@ -85,7 +89,7 @@ impl Add<Duration> for Moment {
     type Output = Self;
 
     fn add(self, span: Duration) -> Self {
-        Self(self.0.saturating_add(span.as_nanos() as u64))
+        self.plus_nanos(span.as_nanos() as u64)
     }
 }
 

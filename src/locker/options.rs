@@ -36,7 +36,7 @@ impl Options {
             "`expected_hold` must be at least 1 ms"
         } else if self.lease.kept_after() > Lease::LONGEST {
             "`keep_after` must be at most 7 days"
-        } else if self.lease.kept_after > 0 && !store.lasting_claims {
+        } else if self.lease.keeps_after() && !store.lasting_claims {
             "`keep_after` needs a store whose locks can outlive an instance, and this one's cannot"
         } else if self.strict_order && !store.queues {
             "`strict_order` needs a store that keeps a queue, and this one does not"
@@ -50,18 +50,18 @@ impl Options {
 /// How long a request waits for a key. A [`Duration`] converts to [`Wait::up_to`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Wait {
-    shortest: Duration,
-    longest: Duration,
+    // In nanoseconds, since every waiting request carries a copy.
+    shortest: u64,
+    longest: u64,
 }
 
 impl Wait {
     /// Ask once, and give up if the key is taken.
-    pub const NEVER: Self = Self { shortest: Duration::ZERO, longest: Duration::ZERO };
+    pub const NEVER: Self = Self { shortest: 0, longest: 0 };
 
     /// Give up after `limit`.
     pub fn up_to(limit: Duration) -> Self {
-        let limit = limit.min(FOREVER);
-        Self { shortest: limit, longest: limit }
+        Self { shortest: nanos(limit), longest: nanos(limit) }
     }
 
     /// Give up when `attempts` tries, with a random `pause` between them, would have run out:
@@ -76,20 +76,17 @@ impl Wait {
     pub fn attempts(attempts: u32, pause: RangeInclusive<Duration>) -> Self {
         assert!(attempts > 0, "`attempts` must be at least 1");
         assert!(!pause.is_empty(), "the range of pauses {pause:?} is empty");
-        let total = |pause: &Duration| pause.saturating_mul(attempts - 1).min(FOREVER);
+        let total = |pause: &Duration| nanos(pause.saturating_mul(attempts - 1));
         Self { shortest: total(pause.start()), longest: total(pause.end()) }
     }
 
     /// Whether a taken key is refused at once.
     pub fn is_never(&self) -> bool {
-        self.longest.is_zero()
+        self.longest == 0
     }
 
     pub(super) fn draw(&self, random: &mut fastrand::Rng) -> Duration {
-        if self.shortest == self.longest {
-            return self.longest;
-        }
-        self.shortest + (self.longest - self.shortest).mul_f64(random.f64())
+        Duration::from_nanos(random.u64(self.shortest..=self.longest))
     }
 }
 
@@ -170,6 +167,10 @@ impl Lease {
         Duration::from_millis(self.kept_after.into())
     }
 
+    pub(super) fn keeps_after(&self) -> bool {
+        self.kept_after > 0
+    }
+
     pub(super) fn is_fixed(&self) -> bool {
         self.fixed
     }
@@ -181,6 +182,10 @@ impl Lease {
     pub(super) fn hold_expected(&self) -> Duration {
         Duration::from_millis(self.expected_hold)
     }
+}
+
+fn nanos(span: Duration) -> u64 {
+    span.min(FOREVER).as_nanos() as u64
 }
 
 fn millis(span: Duration) -> u64 {

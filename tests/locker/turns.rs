@@ -55,6 +55,54 @@ async fn a_crowded_instance_does_not_starve_another() {
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_turn_that_nobody_waits_for_is_longer_and_a_newcomer_sits_out_only_one() {
+    let world = World::default();
+    let (crowded, other) = (world.locker(), world.locker());
+    let crowd = (0..2000).map(|_| crowded.lock("k")).map(|request| async {
+        let _guard = request.await;
+        sleep(ms(1)).await;
+    });
+    let _crowd: JoinSet<_> = crowd.collect();
+    sleep(ms(50)).await;
+    world.batches();
+    sleep(ms(510)).await;
+    assert_eq!(world.batches().len(), 5);
+    for longest in [105, 45, 45] {
+        let start = Instant::now();
+        drop(other.lock("k").await.unwrap());
+        assert!(start.elapsed() <= ms(longest), "waited {:?}", start.elapsed());
+        sleep(ms(5)).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lone_caller_that_comes_straight_back_goes_on_for_one_round_trip() {
+    let world = World::with_round_trip(ms(10));
+    let entries = Arc::new(Mutex::new(Vec::new()));
+    let callers = (0..3).map(|caller| {
+        let (locker, entries) = (world.locker(), entries.clone());
+        async move {
+            loop {
+                let guard = locker.lock("k").await.unwrap();
+                entries.lock().unwrap().push((caller, guard.fence()));
+                sleep(ms(1)).await;
+            }
+        }
+    });
+    let callers: JoinSet<()> = callers.collect();
+    sleep(secs(2)).await;
+    drop(callers);
+
+    let entries = entries.lock().unwrap().clone();
+    assert!(entries.is_sorted_by(|a, b| a.1 < b.1));
+    let turns = Vec::from_iter(entries.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len));
+    let late = &turns[turns.len() - 20..turns.len() - 1];
+    assert!(late.iter().all(|holds| (9..=11).contains(holds)), "{turns:?}");
+    sleep(ms(50)).await;
+    world.assert_idle().await;
+}
+
 /// Queues 100 sets of a hot key and a free one, which take no time once they have both.
 fn carts(locker: &Locker) -> JoinSet<()> {
     let sets = (0..100).map(|id| locker.lock_all([("a-hot", 0), ("b-free", id)]));

@@ -259,7 +259,10 @@ impl Client {
     async fn storm(self) {
         for _ in 0..6 {
             self.act(Phase::Storm).await;
-            sleep(millis(0..4)).await;
+            // Otherwise it is back before its release has left.
+            if fastrand::bool() {
+                sleep(millis(0..4)).await;
+            }
         }
     }
 

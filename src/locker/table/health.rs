@@ -18,7 +18,7 @@ const MAX_STRAYS: usize = 16_384;
 #[derive(Default)]
 pub(super) struct Health {
     failing_until: Option<Moment>,
-    round_trip: Duration,
+    round_trip_nanos: u64,
     /// Claims that nobody held, and whose withdrawal failed. In an outage each refused request
     /// leaves one, so only one at a time is tried again until that works.
     strays: VecDeque<ClaimId>,
@@ -35,13 +35,13 @@ impl Health {
     /// Returns what the operator should hear of it.
     pub fn on_answer(&mut self, sent_at: Moment, now: Moment) -> Option<Event> {
         self.failed_probes = 0;
-        self.round_trip = self.round_trip - self.round_trip / 8 + (now - sent_at) / 8;
+        self.round_trip_nanos = (7 * self.round_trip_nanos + (now - sent_at).as_nanos() as u64) / 8;
         self.failing_until.take_if(|until| *until <= now).map(|_| Event::StoreRecovered)
     }
 
     /// The time that recent answers took.
     pub fn round_trip(&self) -> Duration {
-        self.round_trip
+        Duration::from_nanos(self.round_trip_nanos)
     }
 
     /// Keeps a stray for later, unless there are too many. `is_live` tells which ones have expired.

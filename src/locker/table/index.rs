@@ -1,23 +1,25 @@
 //! Typed indices, and the slab that gives them out.
 
-use std::{marker::PhantomData, ops};
+use std::{marker::PhantomData, num::NonZeroU32, ops};
 
 use slab::Slab;
 
 macro_rules! index {
     ($name:ident) => {
+        /// Counted from 1, so that an `Option` of it takes no more room.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub(in crate::locker) struct $name(u32);
+        pub(in crate::locker) struct $name(NonZeroU32);
 
         impl From<usize> for $name {
             fn from(index: usize) -> Self {
-                Self(index.try_into().expect("a table has fewer than 2³² entries"))
+                let number = u32::try_from(index + 1).ok().and_then(NonZeroU32::new);
+                Self(number.expect("a table has fewer than 2³² entries"))
             }
         }
 
         impl From<$name> for usize {
             fn from(index: $name) -> Self {
-                index.0 as usize
+                index.0.get() as usize - 1
             }
         }
     };

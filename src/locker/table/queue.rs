@@ -6,11 +6,11 @@
 
 use std::{
     collections::{BTreeSet, VecDeque},
-    hash::{BuildHasher, RandomState},
+    hash::BuildHasher,
     ops,
 };
 
-use hashbrown::HashTable;
+use hashbrown::{DefaultHashBuilder, HashTable};
 use smallvec::SmallVec;
 use smol_str::SmolStr;
 
@@ -33,6 +33,8 @@ pub(super) struct Queue {
     asking: SmallVec<[ClaimIndex; 4]>,
     /// The granted exclusive claim. While there is one, the queue asks for no other.
     exclusive: Option<ClaimIndex>,
+    /// The exclusive claim that was last, while it is being released.
+    leaving: Option<ClaimIndex>,
     changes_of_terms: u8,
     /// Counted in the common queue, for the private ones too.
     withdrawals_begun: u32,
@@ -55,7 +57,7 @@ enum Kind {
 pub(super) struct Queues {
     all: Arena<QueueIndex, Queue>,
     by_name: HashTable<QueueIndex>,
-    hasher: RandomState,
+    hasher: DefaultHashBuilder,
     marked: VecDeque<QueueIndex>,
     /// Private queues that wait for a withdrawal, each after its common queue.
     behind_withdrawals: BTreeSet<(QueueIndex, QueueIndex)>,
@@ -70,6 +72,7 @@ impl Queue {
             kind,
             asking: SmallVec::new(),
             exclusive: None,
+            leaving: None,
             changes_of_terms: 0,
             withdrawals_begun: 0,
             withdrawals_answered: 0,
@@ -93,6 +96,10 @@ impl Queue {
 
     pub fn exclusive(&self) -> Option<ClaimIndex> {
         self.exclusive
+    }
+
+    pub fn take_leaving(&mut self) -> Option<ClaimIndex> {
+        self.leaving.take()
     }
 
     pub fn users(&self) -> u32 {
@@ -122,8 +129,12 @@ impl Queue {
                 let position = self.asking.iter().rposition(|&asking| asking == claim);
                 self.asking.remove(position.expect("asking claims are listed"));
             }
-            Role::Exclusive => _ = self.exclusive.take_if(|exclusive| *exclusive == claim),
-            Role::Partial | Role::Lost | Role::Releasing | Role::Lingering | Role::Kept => {}
+            Role::Exclusive => {
+                let last = self.exclusive.take_if(|exclusive| *exclusive == claim);
+                self.leaving = last.filter(|_| new == Role::Releasing);
+            }
+            Role::Releasing => _ = self.leaving.take_if(|leaving| *leaving == claim),
+            Role::Partial | Role::Lost | Role::Lingering | Role::Kept => {}
         }
         match new {
             Role::Gone => self.users -= 1,
@@ -165,7 +176,7 @@ impl Queues {
     pub fn surroundings(&self, queue: QueueIndex, store_queues: bool) -> Surroundings {
         let (waiters, common) = (&self.all[queue].waiters, &self.all[self.common_of(queue)]);
         let front = waiters.front().map(|front| front.patience);
-        let placement = match waiters.waiting().next().map(|it| it.patience).or(front) {
+        let placement = match waiters.most_patient().map(|it| it.patience) {
             None | Some(Patience::GivesUp) => Placement::LastTry,
             Some(_) if !store_queues => Placement::Poll,
             Some(Patience::Waits | Patience::Probes { is_lowest: true }) => Placement::Queue,

@@ -35,6 +35,7 @@ impl Table {
 
     /// Does whatever the state of a queue calls for.
     pub(super) fn tend(&mut self, queue: QueueIndex) {
+        self.resume_turn(queue);
         if let Some(exclusive) = self.queues[queue].exclusive() {
             self.serve(exclusive);
         }
@@ -46,6 +47,19 @@ impl Table {
         if may_be_held_back && !self.queues.surroundings(queue, self.store_queues).is_quiet() {
             self.queues.watch_withdrawals(queue);
         }
+    }
+
+    /// Lets a caller that comes straight back go on with the turn whose release has not left yet.
+    ///
+    /// The hand-off cost the key a round trip, so the turn may use as long again. The other
+    /// instances then wait at most twice as long, and the key is no longer idle most of the time.
+    fn resume_turn(&mut self, queue: QueueIndex) {
+        let Some(front) = self.queues[queue].waiters.front().map(|it| it.request) else { return };
+        let leaving = self.queues[queue].take_leaving();
+        let Some(index) = leaving.filter(|&it| self.claims[it].confirm.is_none()) else { return };
+        let (asked, now) = (self.requests[front].options, self.now);
+        let within = self.health.round_trip();
+        self.change_claim(index, |claim| claim.resume(&asked, within, now));
     }
 
     /// Lets in whoever the claim has room for, and withdraws it if that is nobody.

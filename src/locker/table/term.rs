@@ -12,14 +12,16 @@ use crate::locker::clock::Moment;
 pub(super) struct Term {
     start: Moment,
     end: Moment,
-    length: Duration,
+    /// In nanoseconds, which are far cheaper to divide than a `Duration`.
+    length: u64,
 }
 
 impl Term {
     pub fn new(start: Moment, length: Duration) -> Self {
         // The store's clock may run faster than ours, and rounds to milliseconds.
-        let drift = length / 100 + Duration::from_millis(2);
-        Self { start, end: start + length.saturating_sub(drift), length }
+        let length = length.as_nanos() as u64;
+        let drift = length / 100 + 2_000_000;
+        Self { start, end: start.plus_nanos(length.saturating_sub(drift)), length }
     }
 
     pub fn start(&self) -> Moment {
@@ -31,7 +33,12 @@ impl Term {
     }
 
     pub fn length(&self) -> Duration {
-        self.length
+        Duration::from_nanos(self.length)
+    }
+
+    /// A third of its length after `moment`, which is how often it is renewed.
+    pub fn third_after(&self, moment: Moment) -> Moment {
+        moment.plus_nanos(self.length / 3)
     }
 
     /// Whichever ends later, since replies can overtake each other.
@@ -41,10 +48,10 @@ impl Term {
 
     /// The same stretch, measured against a lease that it is only a part of.
     pub fn of(self, length: Duration) -> Self {
-        Self { length, ..self }
+        Self { length: length.as_nanos() as u64, ..self }
     }
 
     pub fn is_half_to_come(&self, now: Moment) -> bool {
-        now + self.length / 2 <= self.end
+        now.plus_nanos(self.length / 2) <= self.end
     }
 }

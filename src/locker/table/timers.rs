@@ -1,14 +1,12 @@
 //! When the table must next look at a claim or a request.
 //!
 //! Nearly all of them end long before their timer is due. So a new timer is only noted, and those
-//! that are still set are sorted in when the earliest is due or the notes have piled up.
+//! that are still set are sorted in when the earliest note is due.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, mem};
 
 use super::index::{ClaimIndex, RequestIndex};
 use crate::locker::clock::Moment;
-
-const MAX_NOTES: usize = 2048;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Owner {
@@ -20,17 +18,18 @@ pub(super) enum Owner {
 }
 
 #[derive(Clone, Copy, Default)]
-enum Timer {
-    #[default]
-    Unset,
-    Noted(Moment),
-    Sorted(Moment),
+struct Timer {
+    at: Option<Moment>,
+    is_sorted: bool,
+    /// Its owner is among the notes, though the timer may have been cleared since.
+    is_noted: bool,
 }
 
 /// One timer for each [`Owner`]. A timer may fire early, and its owner then sets it again.
 #[derive(Default)]
 pub(super) struct Timers {
-    by_owner: Vec<Timer>,
+    /// By [`Owner::place`].
+    by_owner: [Vec<Timer>; 3],
     sorted: BTreeSet<(Moment, Owner)>,
     noted: Vec<Owner>,
     earliest_noted: Option<Moment>,
@@ -43,31 +42,39 @@ impl Timers {
     }
 
     pub fn due_at(&self, owner: Owner) -> Option<Moment> {
-        match *self.by_owner.get(owner.slot())? {
-            Timer::Unset => None,
-            Timer::Noted(at) | Timer::Sorted(at) => Some(at),
-        }
+        let (kind, index) = owner.place();
+        self.by_owner[kind].get(index)?.at
     }
 
     /// Makes sure that the owner's timer fires no later than `at`.
+    #[inline]
     pub fn set(&mut self, owner: Owner, at: Moment) {
-        if self.due_at(owner).is_some_and(|set| set <= at) {
-            return;
-        }
-        self.clear(owner);
-        if self.by_owner.len() <= owner.slot() {
-            self.by_owner.resize(owner.slot() + 1, Timer::Unset);
-        }
-        self.by_owner[owner.slot()] = Timer::Noted(at);
-        self.earliest_noted = Moment::earlier(self.earliest_noted, Some(at));
-        self.noted.push(owner);
-        if self.noted.len() == MAX_NOTES {
-            self.sort();
+        if self.due_at(owner).is_none_or(|set| at < set) {
+            self.note(owner, at);
         }
     }
 
+    fn note(&mut self, owner: Owner, at: Moment) {
+        self.clear(owner);
+        let (kind, index) = owner.place();
+        let timers = &mut self.by_owner[kind];
+        if timers.len() <= index {
+            timers.resize(index + 1, Timer::default());
+        }
+        let timer = &mut timers[index];
+        timer.at = Some(at);
+        if !mem::replace(&mut timer.is_noted, true) {
+            self.noted.push(owner);
+        }
+        self.earliest_noted = Moment::earlier(self.earliest_noted, Some(at));
+    }
+
     pub fn clear(&mut self, owner: Owner) {
-        if let Some(Timer::Sorted(at)) = self.by_owner.get_mut(owner.slot()).map(std::mem::take) {
+        let (kind, index) = owner.place();
+        if let Some(timer) = self.by_owner[kind].get_mut(index)
+            && let Some(at) = timer.at.take()
+            && mem::take(&mut timer.is_sorted)
+        {
             self.sorted.remove(&(at, owner));
         }
     }
@@ -85,22 +92,21 @@ impl Timers {
     fn sort(&mut self) {
         self.earliest_noted = None;
         for owner in self.noted.drain(..) {
-            let timer = &mut self.by_owner[owner.slot()];
-            if let Timer::Noted(at) = *timer {
-                *timer = Timer::Sorted(at);
-                self.sorted.insert((at, owner));
-            }
+            let (kind, index) = owner.place();
+            let timer = &mut self.by_owner[kind][index];
+            (timer.is_noted, timer.is_sorted) = (false, timer.at.is_some());
+            self.sorted.extend(timer.at.map(|at| (at, owner)));
         }
     }
 }
 
 impl Owner {
-    fn slot(self) -> usize {
+    fn place(self) -> (usize, usize) {
         match self {
-            Owner::Strays => 0,
-            Owner::Rota => 1,
-            Owner::Claim(claim) => 2 * usize::from(claim) + 2,
-            Owner::Request(request) => 2 * usize::from(request) + 3,
+            Owner::Claim(claim) => (0, claim.into()),
+            Owner::Request(request) => (1, request.into()),
+            Owner::Strays => (2, 0),
+            Owner::Rota => (2, 1),
         }
     }
 }

@@ -15,7 +15,9 @@ pub(super) const SHORT_TURN: Duration = Duration::from_millis(12);
 /// For a key that no other instance was seen to want, and for holds so long that a short turn would
 /// have only a few.
 pub(super) const LONG_TURN: Duration = Duration::from_millis(40);
-const FEW_HOLDS: u32 = 32;
+const FEW_HOLDS: u32 = 48;
+/// A newcomer sits out one such turn, and those after it are contested.
+const LONE_TURN: Duration = Duration::from_millis(100);
 
 /// How long a turn takes new holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,6 +27,8 @@ pub(super) enum Length {
     /// Another instance had the key before this one, and may want it back.
     Contested,
     Uncontested,
+    /// It follows a turn of this instance, and no other instance was in line.
+    Alone,
 }
 
 /// A writer is inside alone, and no two holds get the same fence.
@@ -64,6 +68,14 @@ impl Turn {
 
     pub fn grant(&self) -> u64 {
         self.grant
+    }
+
+    pub fn began_at(&self) -> Moment {
+        self.began_at
+    }
+
+    pub fn is_contested(&self) -> bool {
+        self.length == Length::Contested
     }
 
     pub fn holders(&self) -> u32 {
@@ -149,6 +161,7 @@ impl Turn {
                 Length::OneEntry => Duration::ZERO,
                 Length::Contested if self.served >= FEW_HOLDS => SHORT_TURN,
                 Length::Contested | Length::Uncontested => LONG_TURN,
+                Length::Alone => LONE_TURN,
             }
     }
 }

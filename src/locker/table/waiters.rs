@@ -1,6 +1,6 @@
 //! The requests that wait for one key, in order of arrival.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, mem};
 
 use super::index::RequestIndex;
 
@@ -32,24 +32,29 @@ pub(super) struct Waiter {
     joins: u64,
 }
 
-/// Those who wait and those who only try are kept apart, so that either can be gone through alone.
+/// `front` came before all who are `behind`, and is absent only if they are.
 #[derive(Default)]
 pub(super) struct Waiters {
-    waiting: ByArrival,
-    trying: ByArrival,
+    front: Option<Waiter>,
+    /// Made for the second waiter, which most keys never have.
+    behind: Option<Box<Behind>>,
     joins: u64,
 }
 
-/// The first is kept outside the map, so that a lone waiter allocates nothing.
+/// Those who wait and those who only try are kept apart, so that either can be gone through alone.
 #[derive(Default)]
-struct ByArrival {
-    first: Option<Waiter>,
-    rest: BTreeMap<Arrival, Waiter>,
+struct Behind {
+    waiting: BTreeMap<Arrival, Waiter>,
+    trying: BTreeMap<Arrival, Waiter>,
 }
 
 impl Waiter {
     pub fn arrival(&self) -> Arrival {
         self.arrival
+    }
+
+    fn waits(&self) -> bool {
+        self.patience == Patience::Waits
     }
 
     /// Whether it was there when the queue had seen so many joins.
@@ -65,8 +70,12 @@ impl Waiters {
     }
 
     pub fn remove(&mut self, arrival: Arrival) -> Waiter {
-        let waiter = self.waiting.remove(arrival).or_else(|| self.trying.remove(arrival));
-        waiter.expect("the request is in this queue")
+        let behind = self.behind.as_deref_mut();
+        let removed = match self.front.is_some_and(|front| front.arrival == arrival) {
+            true => mem::replace(&mut self.front, behind.and_then(Behind::pop_first)),
+            false => behind.and_then(|behind| behind.remove(arrival)),
+        };
+        removed.expect("the request is in this queue")
     }
 
     pub fn set_patience(&mut self, arrival: Arrival, patience: Patience) {
@@ -75,14 +84,12 @@ impl Waiters {
     }
 
     pub fn front(&self) -> Option<&Waiter> {
-        match (&self.waiting.first, &self.trying.first) {
-            (Some(waiting), Some(trying)) if trying.arrival < waiting.arrival => Some(trying),
-            (waiting, trying) => waiting.as_ref().or(trying.as_ref()),
-        }
+        self.front.as_ref()
     }
 
     pub fn len(&self) -> usize {
-        self.waiting.len() + self.trying.len()
+        let behind = self.behind.as_ref().map_or(0, |it| it.waiting.len() + it.trying.len());
+        usize::from(self.front.is_some()) + behind
     }
 
     pub fn joins(&self) -> u64 {
@@ -90,15 +97,24 @@ impl Waiters {
     }
 
     pub fn has_tries(&self) -> bool {
-        self.trying.first.is_some()
+        self.front.is_some_and(|front| !front.waits())
+            || self.behind.as_ref().is_some_and(|behind| !behind.trying.is_empty())
     }
 
     pub fn waiting(&self) -> impl Iterator<Item = &Waiter> {
-        self.waiting.iter()
+        let behind = self.behind.iter().flat_map(|behind| behind.waiting.values());
+        self.front.iter().filter(|front| front.waits()).chain(behind)
     }
 
     pub fn trying(&self) -> impl Iterator<Item = &Waiter> {
-        self.trying.iter()
+        let behind = self.behind.iter().flat_map(|behind| behind.trying.values());
+        self.front.iter().filter(|front| !front.waits()).chain(behind)
+    }
+
+    /// The first who waits, or else the first who tries.
+    pub fn most_patient(&self) -> Option<&Waiter> {
+        let behind = || self.behind.as_ref()?.waiting.values().next();
+        self.front().filter(|front| front.waits()).or_else(behind).or(self.front())
     }
 
     /// Everyone, those who wait first.
@@ -106,35 +122,24 @@ impl Waiters {
         self.waiting().chain(self.trying())
     }
 
-    fn insert(&mut self, waiter: Waiter) {
-        match waiter.patience {
-            Patience::Waits => self.waiting.insert(waiter),
-            Patience::Probes { .. } | Patience::GivesUp => self.trying.insert(waiter),
+    fn insert(&mut self, mut waiter: Waiter) {
+        let Some(front) = &mut self.front else { return self.front = Some(waiter) };
+        if waiter.arrival < front.arrival {
+            mem::swap(front, &mut waiter);
         }
+        let behind = self.behind.get_or_insert_default();
+        let line = if waiter.waits() { &mut behind.waiting } else { &mut behind.trying };
+        line.insert(waiter.arrival, waiter);
     }
 }
 
-impl ByArrival {
-    fn insert(&mut self, mut waiter: Waiter) {
-        let Some(first) = &mut self.first else { return self.first = Some(waiter) };
-        if waiter.arrival < first.arrival {
-            std::mem::swap(first, &mut waiter);
-        }
-        self.rest.insert(waiter.arrival, waiter);
-    }
-
+impl Behind {
     fn remove(&mut self, arrival: Arrival) -> Option<Waiter> {
-        if self.first?.arrival != arrival {
-            return self.rest.remove(&arrival);
-        }
-        std::mem::replace(&mut self.first, self.rest.pop_first().map(|(_, next)| next))
+        self.waiting.remove(&arrival).or_else(|| self.trying.remove(&arrival))
     }
 
-    fn len(&self) -> usize {
-        usize::from(self.first.is_some()) + self.rest.len()
-    }
-
-    fn iter(&self) -> impl Iterator<Item = &Waiter> {
-        self.first.iter().chain(self.rest.values())
+    fn pop_first(&mut self) -> Option<Waiter> {
+        let firsts = self.waiting.first_entry().into_iter().chain(self.trying.first_entry());
+        firsts.min_by_key(|first| *first.key()).map(|first| first.remove())
     }
 }

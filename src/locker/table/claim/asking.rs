@@ -12,6 +12,7 @@ use crate::{
         table::{
             pace::{self, Due},
             term::Term,
+            turn::Length,
         },
     },
     store::{Action, ClaimId, Reply, StoreError},
@@ -103,7 +104,7 @@ pub(in crate::locker::table) struct Surroundings {
 
 /// What a reply holds that changes more than the claim's place.
 pub(super) enum Heard {
-    Grant { grant: u64, term: Term },
+    Grant { grant: u64, term: Term, length: Length },
     EarlyWakeUp(WakeUp),
     Mismatch(u32),
 }
@@ -193,7 +194,12 @@ impl Asking {
             Reply::Granted { grant, valid_for } => {
                 let term = term_of(valid_for);
                 if term.is_half_to_come(now) {
-                    return (Due::Never, Some(Heard::Grant { grant, term }));
+                    let length = match message.sighting.is_certain {
+                        _ if self.has_waited => Length::Contested,
+                        true => Length::Uncontested,
+                        false => Length::Alone,
+                    };
+                    return (Due::Never, Some(Heard::Grant { grant, term, length }));
                 }
                 let id = message.id;
                 self.place = Place::InLine { id, term, is_unbroken: false, first_current: 0 };
@@ -323,10 +329,6 @@ impl Asking {
 
     pub(super) fn is_being_placed(&self) -> bool {
         matches!(self.place, Place::Requested { .. })
-    }
-
-    pub(super) fn has_waited(&self) -> bool {
-        self.has_waited
     }
 
     pub fn is_in_line(&self) -> bool {

@@ -2,28 +2,31 @@
 //!
 //! # Why no two holds overlap
 //!
-//! 1. Holds exist only in [`Phase::Granted`], and [`OwnClaim::begin_turn`] is the one way in. It is
-//!    given a [`Term`] for which the store keeps the grant, with at least half a lease to come.
+//! 1. Holds exist only in [`Phase::Granted`], which only [`OwnClaim::begin_turn`] makes. It is given
+//!    a [`Term`] for which the store keeps the grant, with at least half a lease to come.
 //! 2. A term counts from when we *sent* a message that the store answered, so it ends before the
 //!    store's lease does. A wake-up has no such message: [`Asking::term_of`] finds an earlier one.
 //! 3. Holders read the term's end against the clock themselves, through [`Validity`]. Only a reply
 //!    about the same grant moves it, and a lapse is final.
-//! 4. The claim is withdrawn only when its last holder has left, also after a loss.
+//! 4. The claim is withdrawn only when its last holder has left, also after a loss. It can
+//!    [resume](OwnClaim::resume) only while nothing has been sent or heard since.
 //! 5. A withdrawal waits for the reply to the placing, so that it cannot overtake it, and a claim
 //!    that is placed anew gets a new id, so that nothing late can be taken for news of it.
 
 mod asking;
+mod granted;
 mod parting;
 #[cfg(test)]
 mod tests;
 
-use std::{sync::Arc, time::Duration};
+use std::{mem, sync::Arc, time::Duration};
 
 use fastrand::Rng;
 
 pub(super) use self::asking::{Placement, Sighting, Surroundings, WakeUp};
 use self::{
     asking::{Asking, Heard},
+    granted::{Ending, Granted, Loss, Source},
     parting::{Next, Parting},
 };
 use super::{
@@ -62,47 +65,6 @@ enum Phase {
     /// Becomes `Gone` when the store has acknowledged that, or the lease has run out anyway.
     Parting(Parting),
     Gone,
-}
-
-struct Granted {
-    id: ClaimId,
-    term: Term,
-    validity: Arc<Validity>,
-    turn: Turn,
-    /// Messages before this one may be answered as if the claim still waited.
-    first_message: u32,
-    renewal: Renewal,
-    /// When the latest hold reaches its limit.
-    hold_ends_at: Moment,
-    /// When the latest hold becomes a long one.
-    overdue_at: Option<Moment>,
-    ending: Ending,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Renewal {
-    /// Goes on. `from_wake_up` says that the term began well before the grant did.
-    Regular { from_wake_up: bool },
-    /// A fixed lease has begun, and needs one whole term that starts no earlier than this.
-    UntilCoveredFrom(Moment),
-}
-
-/// What becomes of a granted claim after its last hold.
-#[derive(Clone, Copy, PartialEq)]
-enum Ending {
-    Withdraw,
-    /// For [`Lease::kept_after`], unless it was lost.
-    Keep,
-    /// It is not this locker's to withdraw.
-    LeaveAlone,
-}
-
-/// How a claim learnt of its grant.
-#[derive(Clone, Copy, PartialEq)]
-enum Source {
-    Reply,
-    WakeUp,
-    Outside,
 }
 
 /// What a claim is to the rest of the table.
@@ -146,7 +108,7 @@ pub(super) enum News {
     RenewalFailed,
     LongHold,
     Lost {
-        why: &'static str,
+        why: Loss,
         validity: Arc<Validity>,
         had_holders: bool,
     },
@@ -176,7 +138,7 @@ impl OwnClaim {
         let term = Term::new(sent_at, valid_for.min(lease.length()));
         term.is_half_to_come(now).then(|| {
             let mut claim = Self::with_id(id, lease, now);
-            claim.begin_turn(grant, term, Source::Outside, now);
+            claim.begin_turn(grant, term, Source::Outside, Length::Uncontested, now);
             claim
         })
     }
@@ -203,7 +165,7 @@ impl OwnClaim {
         now: Moment,
     ) -> Option<Message> {
         // A renewal is repeated in any case, since this one may never be answered.
-        let again = |term: &Term| Due::At(now + (term.length() / 3).max(SHORTEST_PAUSE));
+        let again = |term: &Term| Due::At(term.third_after(now).max(now + SHORTEST_PAUSE));
         self.due = Due::Never;
         let (id, action, sighting) = match &mut self.phase {
             Phase::Asking(asking) => {
@@ -211,10 +173,10 @@ impl OwnClaim {
                 asking.send(around, new_id, now)?
             }
             Phase::Granted(granted) => {
-                self.due = again(&granted.term);
-                (granted.id, Action::Renew, Sighting::CERTAIN)
+                self.due = again(granted.term());
+                (granted.id(), Action::Renew, Sighting::CERTAIN)
             }
-            Phase::Parting(parting) => (parting.id(), parting.action()?, Sighting::CERTAIN),
+            Phase::Parting(parting) => (parting.id(), parting.send()?, Sighting::CERTAIN),
             Phase::Lost { .. } | Phase::Gone => return None,
         };
         self.sent += 1;
@@ -243,15 +205,24 @@ impl OwnClaim {
                 let (due, heard) = asking.on_reply(message, reply, self.lease, now, random);
                 self.due = due;
                 match heard? {
-                    Heard::Grant { grant, term } => {
-                        self.begin_turn(grant, term, Source::Reply, now)
+                    Heard::Grant { grant, term, length } => {
+                        self.begin_turn(grant, term, Source::Reply, length, now)
                     }
                     Heard::EarlyWakeUp(wake_up) => self.on_wake_up(wake_up, now),
                     Heard::Mismatch(permits) => return Some(News::Mismatch(permits)),
                 }
                 None
             }
-            Phase::Granted(_) => self.on_renewal(message, reply, now),
+            Phase::Granted(granted) => {
+                match granted.on_reply(message, reply, self.mode, &self.lease, now) {
+                    Ok(true) if self.due != Due::Now => {
+                        self.due = granted.next_renewal(&self.lease);
+                    }
+                    Ok(_) => {}
+                    Err(loss) => return self.lose(loss, now),
+                }
+                None
+            }
             Phase::Lost { .. } | Phase::Parting(_) | Phase::Gone => None,
         }
     }
@@ -259,14 +230,17 @@ impl OwnClaim {
     pub fn on_wake_up(&mut self, wake_up: WakeUp, now: Moment) {
         match &mut self.phase {
             Phase::Asking(asking) => match asking.term_of(wake_up, self.lease, now) {
-                Some((grant, term)) => self.begin_turn(grant, term, Source::WakeUp, now),
+                Some((grant, term)) => {
+                    self.begin_turn(grant, term, Source::WakeUp, Length::Contested, now);
+                }
                 None if asking.doubt(wake_up, self.sent) => self.due = Due::Now,
                 None => {}
             },
             _ if wake_up != WakeUp::Check => {}
             Phase::Granted(_) => self.due = Due::Now,
             Phase::Parting(parting) if parting.role() == Role::Lingering => self.due = Due::Now,
-            Phase::Lost { .. } | Phase::Parting(_) | Phase::Gone => {}
+            Phase::Parting(parting) => _ = parting.take_unsent(),
+            Phase::Lost { .. } | Phase::Gone => {}
         }
     }
 
@@ -286,8 +260,11 @@ impl OwnClaim {
             self.due = Due::Now;
         }
         match &mut self.phase {
-            Phase::Granted(granted) if granted.validity.holds_at(now) => {
-                let is_overdue = granted.overdue_at.take_if(|at| *at <= now).is_some();
+            Phase::Granted(granted) => {
+                if let Err(loss) = granted.check(&self.lease, now) {
+                    return self.lose(loss, now);
+                }
+                let is_overdue = granted.take_overdue(now);
                 if self.readers_share_at().is_some_and(|at| at <= now) {
                     self.downgrade();
                 } else if self.holders() == 0 {
@@ -295,7 +272,6 @@ impl OwnClaim {
                 }
                 is_overdue.then_some(News::LongHold)
             }
-            Phase::Granted(_) => self.lapse(now),
             Phase::Parting(parting) => {
                 let (next, news) = parting.on_timer(now);
                 self.go_on_parting(next, now, random);
@@ -305,36 +281,21 @@ impl OwnClaim {
         }
     }
 
-    /// The one way into [`Phase::Granted`].
-    fn begin_turn(&mut self, grant: u64, term: Term, source: Source, now: Moment) {
+    fn begin_turn(&mut self, grant: u64, term: Term, source: Source, length: Length, now: Moment) {
         let Phase::Asking(asking) = &self.phase else { unreachable!("a claim is granted once") };
         debug_assert!(term.is_half_to_come(now));
-        let length = match asking.has_waited() {
-            _ if self.mode == Mode::Shared || self.lease.is_fixed() => Length::OneEntry,
-            _ if !self.lease.kept_after().is_zero() => Length::OneEntry,
-            true => Length::Contested,
-            false => Length::Uncontested,
-        };
-        let hold_ends_at = now + self.lease.hold_limit();
-        let granted = Granted {
-            id: asking.id().expect("the store has answered"),
-            term,
-            validity: Arc::new(Validity::until(term.end().min(hold_ends_at))),
-            turn: Turn::new(grant, length, now),
-            first_message: self.sent + 1,
-            renewal: Renewal::Regular { from_wake_up: source == Source::WakeUp },
-            hold_ends_at,
-            overdue_at: None,
-            ending: if source == Source::Outside { Ending::LeaveAlone } else { Ending::Withdraw },
-        };
-        self.due = granted.next_renewal(self.lease);
+        let (id, lease) = (asking.id().expect("the store has answered"), &self.lease);
+        let is_for_one = self.mode == Mode::Shared || lease.is_fixed() || lease.keeps_after();
+        let turn = Turn::new(grant, if is_for_one { Length::OneEntry } else { length }, now);
+        let granted = Granted::new(id, term, turn, source, self.sent + 1, now + lease.hold_limit());
+        self.due = granted.next_renewal(lease);
         self.phase = Phase::Granted(granted);
     }
 
     /// Takes in a request that the claim [admits](Self::admits), and returns its fence.
     pub fn admit(&mut self, asked: Mode) -> (i64, Arc<Validity>) {
         let Phase::Granted(granted) = &mut self.phase else { unreachable!("it admits nobody") };
-        (granted.turn.enter(asked), granted.validity.clone())
+        (granted.turn.enter(asked), granted.validity().clone())
     }
 
     /// Keeps an exclusive claim until then, even with nobody inside.
@@ -353,8 +314,10 @@ impl OwnClaim {
             return;
         }
         if granted.turn.holders() == 0 {
-            let id = granted.id;
-            match granted.ending {
+            let id = granted.id();
+            let may_resume = granted.turn.is_contested() && next.is_none() && self.due != Due::Now;
+            match granted.ending() {
+                Ending::Withdraw if may_resume => self.withdraw_for_now(patience, now),
                 Ending::Withdraw => self.withdraw(patience, now),
                 Ending::Keep => self.part(Parting::keeping(id, self.lease, self.sent + 1, now)),
                 Ending::LeaveAlone => self.forget(),
@@ -368,29 +331,13 @@ impl OwnClaim {
     /// Starts the clocks of an admitted request that has all its keys.
     pub fn start_hold(&mut self, is_set: bool, now: Moment) {
         let Phase::Granted(granted) = &mut self.phase else { unreachable!("it is assured") };
-        granted.hold_ends_at = now + self.lease.hold_limit();
-        granted.overdue_at = Some(now + self.lease.hold_expected());
-        if !self.lease.kept_after().is_zero() {
-            granted.ending = Ending::Keep;
-        }
-        if self.lease.is_fixed() {
-            granted.hold_ends_at = granted.hold_ends_at.min(now + self.lease.length());
-            // A fixed lease counts from entry, so what went on waiting has to be made up for.
-            let is_worn = is_set || granted.renewal != Renewal::Regular { from_wake_up: false };
-            let from = if is_worn { now } else { granted.term.start() };
-            granted.renewal = Renewal::UntilCoveredFrom(from);
-            self.due = if is_worn { Due::Now } else { granted.next_renewal(self.lease) };
-        }
-        granted.publish();
+        self.due = granted.start_hold(&self.lease, is_set, now).unwrap_or(self.due);
     }
 
     /// Counts out one admitted request.
     pub fn end_hold(&mut self, patience: Duration, now: Moment) {
         match &mut self.phase {
-            Phase::Granted(granted) => {
-                granted.turn.leave();
-                granted.overdue_at = granted.overdue_at.filter(|_| granted.turn.holders() > 0);
-            }
+            Phase::Granted(granted) => granted.end_hold(),
             Phase::Lost { holders: holders @ 2.., .. } => *holders -= 1,
             Phase::Lost { holders, ending, .. } => {
                 *holders = 0;
@@ -413,11 +360,11 @@ impl OwnClaim {
 
     /// Tells the holders that the claim no longer protects them. It stays in the store until they
     /// have stopped or it expires.
-    pub fn lose(&mut self, why: &'static str, now: Moment) -> Option<News> {
+    pub fn lose(&mut self, why: Loss, now: Moment) -> Option<News> {
         let Phase::Granted(granted) = &self.phase else { return None };
-        let (validity, holders) = (granted.validity.clone(), granted.turn.holders());
+        let (validity, holders) = (granted.validity().clone(), granted.turn.holders());
         validity.end();
-        self.phase = Phase::Lost { id: granted.id, holders, ending: granted.ending };
+        self.phase = Phase::Lost { id: granted.id(), holders, ending: granted.ending() };
         self.due = Due::Never;
         if holders == 0 {
             self.withdraw(Duration::ZERO, now);
@@ -434,6 +381,27 @@ impl OwnClaim {
         self.part(Parting::withdrawal(id, is_placing, was_held, give_up_at));
     }
 
+    /// As [`Self::withdraw`], but the turn is kept for [`Self::resume`].
+    fn withdraw_for_now(&mut self, patience: Duration, now: Moment) {
+        let Phase::Granted(granted) = mem::replace(&mut self.phase, Phase::Gone) else {
+            unreachable!("only a turn can be resumed")
+        };
+        self.part(Parting::after_turn(granted, now + self.lease.length().max(patience)));
+    }
+
+    /// Takes back a withdrawal that has not been sent, if the turn is younger than `within` and
+    /// would admit this request. Otherwise the withdrawal is final.
+    pub fn resume(&mut self, asked: &Options, within: Duration, now: Moment) {
+        if let Phase::Parting(parting) = &mut self.phase
+            && let Some(granted) = parting.take_unsent()
+            && now < granted.turn.began_at() + within
+            && self.would_admit(&granted, asked, now)
+        {
+            self.due = granted.next_renewal(&self.lease);
+            self.phase = Phase::Granted(*granted);
+        }
+    }
+
     fn part(&mut self, parting: Parting) {
         debug_assert_eq!(self.holders(), 0);
         self.due = if parting.action().is_some() { Due::Now } else { Due::Never };
@@ -444,35 +412,6 @@ impl OwnClaim {
     pub fn forget(&mut self) {
         debug_assert_eq!(self.holders(), 0);
         (self.phase, self.due) = (Phase::Gone, Due::Never);
-    }
-
-    fn on_renewal(&mut self, message: &Message, reply: Reply, now: Moment) -> Option<News> {
-        let Phase::Granted(granted) = &mut self.phase else { return None };
-        match reply {
-            _ if !granted.validity.holds_at(now) => self.lapse(now),
-            Reply::Granted { grant, valid_for }
-                if grant == granted.turn.grant() || self.mode != Mode::Exclusive =>
-            {
-                let term = Term::new(message.sent_at, valid_for.min(self.lease.length()));
-                granted.term = granted.term.or_later(term);
-                granted.publish();
-                if self.due != Due::Now {
-                    self.due = granted.next_renewal(self.lease);
-                }
-                None
-            }
-            Reply::Waiting { .. } if message.number < granted.first_message => None,
-            _ => self.lose("the store no longer has its claim", now),
-        }
-    }
-
-    fn lapse(&mut self, now: Moment) -> Option<News> {
-        let why = match &self.phase {
-            _ if self.lease.is_fixed() => "its fixed lease ran out",
-            Phase::Granted(it) if it.hold_ends_at <= now => "it reached the limit on one hold",
-            _ => "its lease could not be renewed in time",
-        };
-        self.lose(why, now)
     }
 
     fn on_failure(&mut self, failure: StoreError, now: Moment, random: &mut Rng) -> Option<News> {
@@ -528,7 +467,8 @@ impl OwnClaim {
     pub fn id(&self) -> Option<ClaimId> {
         match &self.phase {
             Phase::Asking(asking) => asking.id(),
-            Phase::Granted(Granted { id, .. }) | Phase::Lost { id, .. } => Some(*id),
+            Phase::Granted(granted) => Some(granted.id()),
+            Phase::Lost { id, .. } => Some(*id),
             Phase::Parting(parting) => Some(parting.id()),
             Phase::Gone => None,
         }
@@ -563,14 +503,17 @@ impl OwnClaim {
 
     /// Whether a hold may begin: the claim is granted, and half of its term is still to come.
     pub fn is_assured(&self, now: Moment) -> bool {
-        matches!(&self.phase, Phase::Granted(Granted { term, validity, .. })
-            if term.is_half_to_come(now) && validity.holds_at(now))
+        matches!(&self.phase, Phase::Granted(granted) if granted.is_assured(now))
     }
 
     pub fn admits(&self, asked: &Options, now: Moment) -> bool {
-        self.turn().is_some_and(|turn| turn.has_room(self.mode, asked.mode, now))
+        matches!(&self.phase, Phase::Granted(granted) if self.would_admit(granted, asked, now))
+    }
+
+    fn would_admit(&self, granted: &Granted, asked: &Options, now: Moment) -> bool {
+        granted.turn.has_room(self.mode, asked.mode, now)
             && asked.lease == self.lease
-            && self.is_assured(now)
+            && granted.is_assured(now)
     }
 
     pub fn is_due(&self) -> bool {
@@ -581,11 +524,8 @@ impl OwnClaim {
     pub fn next_timer(&self) -> Option<Moment> {
         let of_phase = match &self.phase {
             Phase::Granted(granted) => Moment::earlier(
-                Some(granted.term.end().min(granted.hold_ends_at)),
-                Moment::earlier(
-                    granted.overdue_at,
-                    self.readers_share_at().or(granted.turn.idles_until()),
-                ),
+                Some(granted.next_timer()),
+                self.readers_share_at().or(granted.turn.idles_until()),
             ),
             Phase::Parting(parting) => Some(parting.next_timer()),
             Phase::Asking(_) | Phase::Lost { .. } | Phase::Gone => None,
@@ -595,24 +535,5 @@ impl OwnClaim {
 
     fn readers_share_at(&self) -> Option<Moment> {
         self.turn().filter(|_| self.mode == Mode::Exclusive)?.readers_share_at()
-    }
-}
-
-impl Granted {
-    /// Tells the holders until when they are protected.
-    fn publish(&self) {
-        self.validity.move_to(self.term.end().min(self.hold_ends_at));
-    }
-
-    fn next_renewal(&self, lease: Lease) -> Due {
-        let term = &self.term;
-        match self.renewal {
-            Renewal::UntilCoveredFrom(from)
-                if term.start() >= from && term.length() >= lease.length() =>
-            {
-                Due::Never
-            }
-            _ => Due::At(term.start() + term.length() / 3),
-        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Message, News, Role};
+use super::{Granted, Message, News, Role};
 use crate::{
     locker::{Lease, clock::Moment},
     store::{Action, ClaimId, Reply, StoreError},
@@ -15,6 +15,8 @@ pub(super) struct Parting {
     has_failed: bool,
     /// By then the claim has expired anyway.
     give_up_at: Moment,
+    /// The turn that has just ended, until anything is sent or heard.
+    unsent: Option<Box<Granted>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,13 +46,27 @@ pub(super) enum Next {
 impl Parting {
     pub fn withdrawal(id: ClaimId, is_placing: bool, was_held: bool, give_up_at: Moment) -> Self {
         let step = if is_placing { Step::BehindPlacing } else { Step::Withdrawing };
-        Self { id, step, was_held, has_failed: false, give_up_at }
+        Self { id, step, was_held, has_failed: false, give_up_at, unsent: None }
+    }
+
+    pub fn after_turn(granted: Granted, give_up_at: Moment) -> Self {
+        let withdrawal = Self::withdrawal(granted.id(), false, true, give_up_at);
+        Self { unsent: Some(Box::new(granted)), ..withdrawal }
     }
 
     /// Keeps the key for [`Lease::kept_after`], from message number `first_message` on.
     pub fn keeping(id: ClaimId, lease: Lease, first_message: u32, now: Moment) -> Self {
         let step = Step::Extending { until: now + lease.kept_after(), first_message };
-        Self { id, step, was_held: true, has_failed: false, give_up_at: now + lease.length() }
+        Self { step, ..Self::withdrawal(id, false, true, now + lease.length()) }
+    }
+
+    pub fn send(&mut self) -> Option<Action> {
+        self.unsent = None;
+        self.action()
+    }
+
+    pub fn take_unsent(&mut self) -> Option<Box<Granted>> {
+        self.unsent.take()
     }
 
     pub fn on_reply(
@@ -58,6 +74,7 @@ impl Parting {
         message: &Message,
         reply: Result<Reply, StoreError>,
     ) -> (Next, Option<News>) {
+        self.unsent = None;
         let is_awaited = match self.step {
             Step::BehindPlacing => matches!(message.action, Action::Try | Action::Queue),
             Step::Extending { first_message, .. } => message.number >= first_message,

@@ -226,3 +226,24 @@ fn a_turn_gives_each_writer_a_higher_fence_and_ends_before_they_run_out() {
     }
     assert_eq!(fences, Vec::from_iter(7 * 1024..8 * 1024));
 }
+
+#[test]
+fn a_turn_resumes_only_while_its_withdrawal_is_unsent_and_nothing_was_heard() {
+    let resumes = |meanwhile: fn(&mut Bench, &Message), now| {
+        let mut bench = Bench::answered(WAITING);
+        bench.claim.on_wake_up(LEASED, at(20));
+        bench.claim.admit(Mode::Exclusive);
+        let renewal = bench.send(20);
+        bench.claim.end_hold(Duration::ZERO, at(21));
+        bench.claim.finish_admitting(None, Duration::ZERO, at(21));
+        assert_eq!(bench.claim.role(), Role::Releasing);
+        meanwhile(&mut bench, &renewal);
+        bench.claim.resume(&Options::default(), Duration::from_millis(5), at(now));
+        bench.claim.role() == Role::Exclusive
+    };
+    assert!(resumes(|_, _| {}, 24));
+    assert!(!resumes(|_, _| {}, 25), "the turn is too old");
+    assert!(!resumes(|bench, _| _ = bench.send(21), 22));
+    assert!(!resumes(|bench, _| bench.claim.on_wake_up(WakeUp::Check, at(21)), 22));
+    assert!(!resumes(|bench, renewal| _ = bench.reply(renewal, 21, Ok(Reply::Absent)), 22));
+}

@@ -9,6 +9,7 @@ use tower::{BoxError, Service};
 
 use super::{
     Body,
+    config::Search,
     read_ahead::Intake,
     streaming::{self, Terms},
 };
@@ -17,10 +18,12 @@ use crate::{
     locker::run::{Concluded, Work},
 };
 
+/// Kept in a box, so that its future has no room left over for it while the handler runs.
 pub(super) struct Call<S, B> {
     pub inner: S,
     pub head: Parts,
     pub body: Intake<B>,
+    pub search: Search,
     /// Absent if the lock ends at the response's head.
     pub streaming: Option<Terms>,
 }
@@ -31,12 +34,12 @@ pub(super) struct Answer<E> {
 }
 
 impl<S, B: http_body::Body + 'static> Call<S, B> {
-    pub fn into_request(self) -> (S, Request<B>) {
+    pub fn into_request(self: Box<Self>) -> (S, Request<B>) {
         (self.inner, Request::from_parts(self.head, self.body.into_body()))
     }
 }
 
-impl<S, B, ResBody> Work for Call<S, B>
+impl<S, B, ResBody> Work for Box<Call<S, B>>
 where
     S: Service<Request<B>, Response = Response<ResBody>, Error: 'static, Future: Send + 'static>,
     B: http_body::Body + 'static,

@@ -104,7 +104,8 @@ impl Config {
     pub fn streaming_terms(&self) -> Option<Terms> {
         let confirms_release = self.ending.confirms_release || self.options.wait.is_never();
         let ending = Ending { confirms_release, ..self.ending };
-        (!self.release_at_head).then(|| Terms { lease: self.options.lease.length(), ending })
+        let lease_millis = self.options.lease.length().as_millis() as u32;
+        (!self.release_at_head).then_some(Terms { lease_millis, ending })
     }
 
     pub fn respond(&self, refusal: Refusal) -> Response<Body> {

@@ -14,7 +14,7 @@ use tower::{BoxError, Service};
 use super::{
     Body, Refusal,
     call::{Answer, Call},
-    config::{Config, Search},
+    config::Config,
     early::{self, AnswerEarly},
     protocol::Protocol,
     read_ahead::Intake,
@@ -52,13 +52,13 @@ pin_project! {
     #[project = StateProjection]
     enum State<S, B, F, E: 'static> {
         // Finds the keys and receives the body. Goes to `Locked`, `Passing` or `Refusing`.
-        Searching { call: Option<Call<S, B>>, search: Search },
+        Searching { call: Option<Box<Call<S, B>>> },
         // Waits for the lock and runs the handler. Goes to `Refusing` if the handler never starts.
-        Locked { run: Run<Call<S, B>, Answer<E>>, closes_if_lost: bool },
+        Locked { run: Run<Box<Call<S, B>>, Answer<E>>, closes_if_lost: bool },
         // A request with no key waits for the inner service. Goes to `Unlocked`.
-        Passing { call: Option<Call<S, B>> },
+        Passing { call: Option<Box<Call<S, B>>> },
         Unlocked { #[pin] handler: F },
-        Refusing { #[pin] answer: AnswerEarly<B, Body> },
+        Refusing { answer: Pin<Box<AnswerEarly<B, Body>>> },
     }
 }
 
@@ -68,8 +68,9 @@ impl<S: Service<Request<B>>, B: http_body::Body + 'static> ResponseFuture<S, B> 
         let protocol = Protocol::of(&head.headers);
         // Over HTTP/1 it is no gRPC call, whatever it says.
         let body = Intake::new(body, protocol == Protocol::Grpc && head.version >= Version::HTTP_2);
-        let call = Some(Call { inner, head, body, streaming: config.streaming_terms() });
-        Self { state: State::Searching { call, search: Search::default() }, config, protocol }
+        let (search, streaming) = (Default::default(), config.streaming_terms());
+        let call = Some(Box::new(Call { inner, head, body, search, streaming }));
+        Self { state: State::Searching { call }, config, protocol }
     }
 }
 
@@ -86,8 +87,8 @@ where
         let config = &**this.config;
         loop {
             let next = match this.state.as_mut().project() {
-                StateProjection::Searching { call, search } => {
-                    let Call { head, body, .. } = call.as_mut().expect(POLLED_AGAIN);
+                StateProjection::Searching { call } => {
+                    let Call { head, body, search, .. } = &mut **call.as_mut().expect(POLLED_AGAIN);
                     let found = ready!(config.poll_keys(search, head, body, cx));
                     let call = call.take().expect(POLLED_AGAIN);
                     match found {
@@ -126,7 +127,7 @@ where
                 StateProjection::Unlocked { handler } => {
                     return handler.poll(cx).map_ok(|response| response.map(Body::new));
                 }
-                StateProjection::Refusing { answer } => return answer.poll(cx).map(Ok),
+                StateProjection::Refusing { answer } => return answer.poll_unpin(cx).map(Ok),
             };
             this.state.set(next);
         }
@@ -134,11 +135,12 @@ where
 }
 
 impl<S, B: http_body::Body + 'static, F, E> State<S, B, F, E> {
-    fn refusing(config: &Config, call: Call<S, B>, refusal: Refusal) -> Self {
+    fn refusing(config: &Config, call: Box<Call<S, B>>, refusal: Refusal) -> Self {
         let body_failed = refusal.cause().is_failure_of_body();
         let response = config.respond(refusal.answering(&call.head));
         let answer = early::answer_early(call.into_request().1, response);
-        Self::Refusing { answer: if body_failed { answer.without_reading() } else { answer } }
+        let answer = if body_failed { answer.without_reading() } else { answer };
+        Self::Refusing { answer: Box::pin(answer) }
     }
 }
 

@@ -45,7 +45,7 @@ const BLOCKED_RETRY: Duration = Duration::from_millis(5);
 /// How a layer keeps its lock for a body.
 #[derive(Clone, Copy)]
 pub(super) struct Terms {
-    pub lease: Duration,
+    pub lease_millis: u32,
     pub ending: Ending,
 }
 
@@ -100,7 +100,8 @@ pub(super) fn keep_locked(
         last_polled: Instant::now(),
         reader: Waker::noop().clone(),
     })));
-    tokio::spawn(watchdog(Arc::downgrade(&slot), hold, terms.lease));
+    let lease = Duration::from_millis(terms.lease_millis.into());
+    tokio::spawn(watchdog(Arc::downgrade(&slot), hold, lease));
     *response.body_mut() = Body::new(Streaming {
         slot: Some(slot),
         confirms_release: terms.ending.confirms_release,

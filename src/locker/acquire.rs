@@ -35,9 +35,13 @@ pub(super) type Wanted = SmallVec<[(SmolStr, Key); 1]>;
 /// # Cancel safety
 ///
 /// Dropping the future gives up its place, and releases whatever is granted afterwards.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use = "a lock is taken only when the request is awaited"]
-pub struct Acquire {
+pub struct Acquire(Box<Ask>);
+
+/// Boxed, so that no future has to keep room for it while the lock is held.
+#[derive(Clone, Debug)]
+struct Ask {
     locker: Locker,
     wanted: Wanted,
     options: Options,
@@ -56,15 +60,16 @@ struct Chosen {
 
 impl Acquire {
     pub(super) fn new(locker: &Locker, keys: impl IntoIterator<Item = Key>) -> Self {
-        let mut wanted = Wanted::new();
-        keys.into_iter().for_each(|key| wanted.push((locker.name_of(&key), key)));
-        let (options, chosen) = (locker.options(), Chosen::default());
-        Self { locker: locker.clone(), wanted, options, chosen, owner: None }
+        let (wanted, options, chosen) = (Wanted::new(), locker.options(), Chosen::default());
+        let mut ask =
+            Box::new(Ask { locker: locker.clone(), wanted, options, chosen, owner: None });
+        keys.into_iter().for_each(|key| ask.wanted.push((locker.name_of(&key), key)));
+        Self(ask)
     }
 
     /// How to hold the keys. Default: [`Mode::Exclusive`].
     pub fn mode(mut self, mode: Mode) -> Self {
-        (self.options.mode, self.chosen.mode) = (mode, true);
+        (self.0.options.mode, self.0.chosen.mode) = (mode, true);
         self
     }
 
@@ -80,28 +85,28 @@ impl Acquire {
 
     /// How long to wait. Default: the locker's, which is 5 s unless set.
     pub fn wait(mut self, wait: impl Into<Wait>) -> Self {
-        (self.options.wait, self.chosen.wait) = (wait.into(), true);
+        (self.0.options.wait, self.0.chosen.wait) = (wait.into(), true);
         self
     }
 
     /// How to keep the keys. Default: the locker's lease, which is 10 s and renewed unless set.
     pub fn lease(mut self, lease: impl Into<Lease>) -> Self {
-        (self.options.lease, self.chosen.lease) = (lease.into(), true);
+        (self.0.options.lease, self.0.chosen.lease) = (lease.into(), true);
         self
     }
 
     /// Sets [`Options::strict_order`]. Default: off.
     pub fn strict_order(mut self) -> Self {
-        (self.options.strict_order, self.chosen.strict_order) = (true, true);
+        (self.0.options.strict_order, self.0.chosen.strict_order) = (true, true);
         self
     }
 
     /// Starts from these options in place of the locker's. The other setters, and `try_lock`, have
     /// their way whether they come before or after.
     pub fn options(mut self, options: Options) -> Self {
-        let (Self { chosen, options: old, .. }, new) = (&self, &options);
+        let (Ask { chosen, options: old, .. }, new) = (&*self.0, &options);
         let pick = |is_chosen| if is_chosen { old } else { new };
-        self.options = Options {
+        self.0.options = Options {
             mode: pick(chosen.mode).mode,
             wait: pick(chosen.wait).wait,
             lease: pick(chosen.lease).lease,
@@ -113,22 +118,25 @@ impl Acquire {
     /// Asks on behalf of the owner of `hold`, so that keys which it already has are re-entered.
     /// [`Hold::lock`] does this. Default: the request is an owner of its own.
     pub fn within(mut self, hold: &Hold) -> Self {
-        self.owner = Some(hold.clone());
+        self.0.owner = Some(hold.clone());
         self
     }
 
-    pub(super) fn for_new_owner(self) -> Self {
-        Self { owner: None, ..self }
+    pub(super) fn for_new_owner(mut self) -> Self {
+        self.0.owner = None;
+        self
     }
 
     pub(super) fn locker(&self) -> &Locker {
-        &self.locker
+        &self.0.locker
     }
 
     pub(super) fn terms(&self) -> &Options {
-        &self.options
+        &self.0.options
     }
+}
 
+impl Ask {
     /// Checks the request, and re-enters the keys that its owner holds.
     fn prepare(&mut self) -> Result<HeldKeys, Error> {
         self.locker.validate(&self.options)?;
@@ -159,14 +167,14 @@ impl IntoFuture for Acquire {
     type IntoFuture = Locking;
 
     fn into_future(self) -> Locking {
-        Locking { request: Some(self), reentered: HeldKeys::new(), waiting: None }
+        Locking { request: Some(self.0), reentered: HeldKeys::new(), waiting: None }
     }
 }
 
 /// The future of an [`Acquire`].
 #[must_use = "futures do nothing unless they are polled"]
 pub struct Locking {
-    request: Option<Acquire>,
+    request: Option<Box<Ask>>,
     reentered: HeldKeys,
     waiting: Option<Waiting>,
 }
@@ -202,7 +210,7 @@ impl Future for Locking {
 /// The keys that the table gave, and when, if it was asked.
 type Entry = Result<(Accesses, Option<Moment>), Error>;
 
-impl Acquire {
+impl Ask {
     fn begin(
         &mut self,
         reentered: &mut HeldKeys,
@@ -234,18 +242,17 @@ impl Acquire {
         }
     }
 
-    fn finish(self, mut keys: HeldKeys, entry: Entry) -> Result<Guard, Error> {
-        let Self { locker, wanted, options, owner, .. } = self;
+    fn finish(mut self: Box<Self>, mut keys: HeldKeys, entry: Entry) -> Result<Guard, Error> {
         let (accesses, entered_at) =
-            entry.inspect_err(|_| _ = HeldKey::leave_all(&keys, &locker, || None))?;
-        let is_mixed = !keys.is_empty() && !wanted.is_empty();
-        for ((name, key), access) in std::iter::zip(wanted, accesses) {
-            keys.push(Arc::new(HeldKey::new(name, key, options.mode, access)));
+            entry.inspect_err(|_| _ = HeldKey::leave_all(&keys, &self.locker, || None))?;
+        let is_mixed = !keys.is_empty() && !self.wanted.is_empty();
+        for ((name, key), access) in std::iter::zip(self.wanted.drain(..), accesses) {
+            keys.push(Arc::new(HeldKey::new(name, key, self.options.mode, access)));
         }
         if is_mixed {
             keys.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         }
-        let guard = Guard::new(Hold::new(locker, keys, owner), entered_at);
+        let guard = Guard::new(Hold::new(self.locker, keys, self.owner), entered_at);
         // A re-entered key may have been lost during the wait for the others.
         if is_mixed && !guard.is_held() { Err(Error::Lost) } else { Ok(guard) }
     }
@@ -276,6 +283,12 @@ impl Locking {
             request.report(&wait.span, outcome, Some(now - wait.since));
             HeldKey::leave_all(&self.reentered, &request.locker, || None);
         }
+    }
+}
+
+impl fmt::Debug for Acquire {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }
 

@@ -1,12 +1,15 @@
 use std::{
     fmt,
     ops::Deref,
-    task::{Context, Poll, Waker},
+    task::{Context, Poll},
 };
 
 use tokio::sync::oneshot;
 
-use super::{Error, Hold, clock::Moment, held_key::HeldKey, table::Confirm};
+use super::{Error, Hold, clock::Moment, held_key::HeldKey, table::Confirm, watch::Watch};
+
+/// What the guard is called among its hold's watches. No future has this address.
+const GUARD: usize = 0;
 
 /// Keeps a lock, and releases it when dropped: at once, from any thread, with or without a runtime.
 ///
@@ -17,8 +20,7 @@ pub struct Guard {
     hold: Hold,
     /// Absent for a mere re-entry, which metrics do not count.
     entered_at: Option<Moment>,
-    /// The task that is woken by a loss.
-    watcher: Option<Waker>,
+    watch: Watch,
 }
 
 impl Guard {
@@ -26,7 +28,7 @@ impl Guard {
         if entered_at.is_some() {
             hold.locker().engine().telemetry.meters(hold.key().resource()).hold_began();
         }
-        Self { hold, entered_at, watcher: None }
+        Self { hold, entered_at, watch: Watch::default() }
     }
 
     /// A view of this hold that can be sent elsewhere. It does not keep the lock.
@@ -34,14 +36,9 @@ impl Guard {
         self.hold.clone()
     }
 
-    /// [`Hold::lost`] for a future that is written by hand. It is far smaller, because it leaves
-    /// the wake-up to the locker's own task.
+    /// [`Hold::lost`] for a future that is written by hand.
     pub fn poll_lost(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if !self.watcher.as_ref().is_some_and(|watcher| watcher.will_wake(cx.waker())) {
-            self.wake_on_loss(Some(cx.waker()));
-            self.watcher = Some(cx.waker().clone());
-        }
-        if self.is_held() { Poll::Pending } else { Poll::Ready(()) }
+        self.watch.poll(&self.hold, GUARD, cx)
     }
 
     /// Releases the lock, and waits until the store has confirmed that or the key has passed to
@@ -77,18 +74,10 @@ impl Guard {
         Ok(())
     }
 
-    fn wake_on_loss(&self, waker: Option<&Waker>) {
-        for held in self.held_keys() {
-            held.access.validity.wake_on_loss(self.identity(), waker);
-        }
-    }
-
     fn leave(&mut self, confirm: impl FnMut() -> Option<Confirm>) {
+        self.watch.stop(&self.hold, GUARD);
         if !self.hold.end() {
             return;
-        }
-        if self.watcher.is_some() {
-            self.wake_on_loss(None);
         }
         let left_at = HeldKey::leave_all(self.held_keys(), self.locker(), confirm);
         if let Some(entered_at) = self.entered_at {

@@ -1,16 +1,13 @@
 use std::{
     fmt,
     panic::Location,
-    pin::pin,
     sync::{
         Arc, Once, Weak,
         atomic::{AtomicBool, Ordering},
     },
 };
 
-use futures_util::future::{select, select_all};
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 use tracing::Span;
 
 use super::{
@@ -19,6 +16,7 @@ use super::{
     clock::Clock,
     held_key::{HeldKey, HeldKeys},
     table::Access,
+    watch::{Lost, Watch},
 };
 use crate::store::Mode;
 
@@ -38,7 +36,8 @@ struct HoldState {
     /// In the root: the owner's later holds. Also keeps re-entry and downgrade apart.
     family: Mutex<Vec<Weak<HoldState>>>,
     ended: AtomicBool,
-    on_end: Notify,
+    /// Whether anyone has called [`Hold::lost`], and may have to be told of the end.
+    is_watched: AtomicBool,
     span: Span,
 }
 
@@ -53,7 +52,7 @@ impl Hold {
             root: owner.map(|owner| owner.root().clone()),
             family: Mutex::default(),
             ended: false.into(),
-            on_end: Notify::new(),
+            is_watched: false.into(),
             span,
         }));
         if let Some(root) = &hold.0.root {
@@ -159,7 +158,7 @@ impl Hold {
     /// Whether every key is still protected, by the clock at this moment. Once false, it stays so.
     pub fn is_held(&self) -> bool {
         let now = self.clock().now();
-        !self.0.ended.load(Ordering::Acquire)
+        !self.0.ended.load(Ordering::SeqCst)
             && self.0.keys.iter().all(|held| held.access.validity.holds_at(now))
     }
 
@@ -169,20 +168,8 @@ impl Hold {
     ///
     /// Dropping the future has no effect on the hold.
     pub async fn lost(&self) {
-        let ended = pin!(self.0.on_end.notified());
-        if self.0.ended.load(Ordering::Acquire) {
-            return;
-        }
-        match self.0.keys.as_slice() {
-            [held] => {
-                select(ended, pin!(held.access.validity.lost(self.clock()))).await;
-            }
-            keys => {
-                let lost =
-                    keys.iter().map(|held| Box::pin(held.access.validity.lost(self.clock())));
-                select(ended, select_all(lost)).await;
-            }
-        }
+        self.0.is_watched.store(true, Ordering::SeqCst);
+        Lost { hold: self, watch: Watch::default() }.await;
     }
 
     /// Locks a key for the same owner. If the owner has it already, that costs no round trip and
@@ -255,10 +242,12 @@ impl Hold {
 
     /// Marks the hold as over, and returns whether it was not yet.
     pub(super) fn end(&self) -> bool {
-        let was_over = self.0.ended.swap(true, Ordering::AcqRel);
-        // With no other handle, nobody can be waiting, or begin to.
-        if Arc::strong_count(&self.0) > 1 {
-            self.0.on_end.notify_waiters();
+        let was_over = self.0.ended.swap(true, Ordering::SeqCst);
+        // A watch that this does not see will itself see the end.
+        if self.0.is_watched.load(Ordering::SeqCst) {
+            for held in &self.0.keys {
+                held.access.validity.wake(|watcher| watcher.hold == self.identity());
+            }
         }
         !was_over
     }

@@ -24,6 +24,7 @@ mod settings_file;
 mod table;
 mod telemetry;
 mod validity;
+mod watch;
 
 use std::{fmt, sync::Arc, time::Duration};
 

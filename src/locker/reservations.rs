@@ -263,8 +263,7 @@ impl Reserved {
     /// Returns the reply to the last operation.
     async fn send(&self, batch: Vec<Op>) -> Result<Reply, Error> {
         let call = self.locker.call_store(async move |engine| {
-            let reply = engine.store.apply(&batch).await?.pop();
-            reply.unwrap_or_else(|| Err(StoreError::permanent("replies are missing")))
+            engine.apply(&batch).await?.pop().expect("the batch is not empty")
         });
         call.await
     }

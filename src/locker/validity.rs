@@ -5,9 +5,8 @@ use std::{
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tokio::sync::Notify;
 
-use super::clock::{Clock, Moment};
+use super::clock::Moment;
 
 const LOST: u64 = 0;
 
@@ -19,14 +18,19 @@ const LOST: u64 = 0;
 pub(super) struct Validity {
     /// A [`Moment`], or `LOST`.
     deadline: AtomicU64,
-    /// The tasks that poll guards, by guard.
-    guards: Mutex<SmallVec<[(usize, Waker); 1]>>,
-    ended: Notify,
+    watchers: Mutex<SmallVec<[(Watcher, Waker); 1]>>,
+}
+
+/// A guard or a future that waits for a loss. Both numbers are addresses, which tell them apart.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Watcher {
+    pub hold: usize,
+    pub own: usize,
 }
 
 impl Validity {
     pub fn until(deadline: Moment) -> Self {
-        Self { deadline: deadline.0.get().into(), guards: Mutex::default(), ended: Notify::new() }
+        Self { deadline: deadline.0.get().into(), watchers: Mutex::default() }
     }
 
     pub fn holds_at(&self, now: Moment) -> bool {
@@ -47,26 +51,27 @@ impl Validity {
     }
 
     pub fn announce(&self) {
-        self.ended.notify_waiters();
-        let guards = std::mem::take(&mut *self.guards.lock());
-        guards.into_iter().for_each(|(_, waker)| waker.wake());
+        self.wake(|_| true);
     }
 
-    /// Sets or removes the waker of the guard called `identity`.
-    pub fn wake_on_loss(&self, identity: usize, waker: Option<&Waker>) {
-        let mut guards = self.guards.lock();
-        let known = guards.iter().rposition(|&(known, _)| known == identity);
-        let replaced = known.map(|position| guards.swap_remove(position));
-        guards.extend(waker.map(|waker| (identity, waker.clone())));
+    /// Wakes and forgets the watchers that `which` picks.
+    pub fn wake(&self, which: impl Fn(Watcher) -> bool) {
+        let mut woken = Vec::new();
+        self.watchers.lock().retain(|(watcher, waker)| {
+            woken.extend(which(*watcher).then(|| waker.clone()));
+            !which(*watcher)
+        });
+        woken.into_iter().for_each(Waker::wake);
+    }
+
+    /// Sets or removes a watcher's waker.
+    pub fn wake_on_loss(&self, watcher: Watcher, waker: Option<&Waker>) {
+        let mut watchers = self.watchers.lock();
+        let known = watchers.iter().rposition(|&(known, _)| known == watcher);
+        let replaced = known.map(|position| watchers.swap_remove(position));
+        watchers.extend(waker.map(|waker| (watcher, waker.clone())));
         // A waker may own a guard.
-        drop(guards);
+        drop(watchers);
         drop(replaced);
-    }
-
-    pub async fn lost(&self, clock: &Clock) {
-        let ended = self.ended.notified();
-        if self.holds_at(clock.now()) {
-            ended.await;
-        }
     }
 }

@@ -11,13 +11,13 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Engine, State, answer_within, vigil::Vigil};
+use super::{Engine, Replies, State, answer_within, vigil::Vigil};
 use crate::{
     locker::{
         clock::{FOREVER, Moment},
         table::{Message, Table},
     },
-    store::{Capabilities, Listener, Op, Reply, StoreError},
+    store::{Capabilities, Listener, Op, StoreError},
 };
 
 /// With this many operations in flight, an answer is about to come, and with it more to send.
@@ -36,8 +36,6 @@ pub(super) enum Activity {
         sends_at: usize,
     },
 }
-
-type Replies = Result<Vec<Result<Reply, StoreError>>, StoreError>;
 
 /// Operations on their way. Dropped before its replies are delivered, it fails them.
 struct Batch<'a> {
@@ -183,14 +181,7 @@ impl Drop for Driver {
 impl Batch<'_> {
     async fn exchange(self) -> (Self, Replies) {
         let (engine, sent_at) = (self.engine, Instant::now());
-        let replies = answer_within(engine.settings.store_timeout, async {
-            let replies = engine.store.apply(&self.ops).await?;
-            let is_complete = replies.len() == self.ops.len();
-            is_complete
-                .then_some(replies)
-                .ok_or_else(|| StoreError::permanent("replies are missing"))
-        });
-        let replies = replies.await;
+        let replies = answer_within(engine.settings.store_timeout, engine.apply(&self.ops)).await;
         engine.telemetry.store_answered(sent_at);
         (self, replies)
     }

@@ -26,7 +26,9 @@ use super::{
     table::{Accesses, Effects, RequestIndex, Table},
     telemetry::Telemetry,
 };
-use crate::store::{Capabilities, InstanceId, Store, StoreError};
+use crate::store::{Capabilities, InstanceId, Op, Reply, Store, StoreError};
+
+type Replies = Result<Vec<Result<Reply, StoreError>>, StoreError>;
 
 pub(super) struct Engine {
     pub settings: Settings,
@@ -153,6 +155,13 @@ impl Engine {
         T: Send + 'static,
     {
         self.home.run(answer_within(limit, call(self.clone()))).await
+    }
+
+    /// Has the store apply a batch, and makes sure that each operation has its reply.
+    pub async fn apply(&self, ops: &[Op]) -> Replies {
+        let replies = self.store.apply(ops).await?;
+        let is_complete = replies.len() == ops.len();
+        is_complete.then_some(replies).ok_or_else(|| StoreError::permanent("replies are missing"))
     }
 
     fn change_state<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {

@@ -117,7 +117,7 @@ enum State<T: 'static> {
     Waiting(Locking),
     Readying(Guard),
     Running(Running<T>),
-    Releasing(BoxFuture<'static, Result<(), Error>>, Option<T>),
+    Releasing(BoxFuture<'static, Result<(), Error>>, Option<Box<T>>),
     Done,
 }
 
@@ -167,21 +167,16 @@ pub(crate) struct Ending {
 }
 
 impl<W: Work> Run<W, W::Output> {
-    /// `is_fresh` says that the guard was found valid in this very poll, which saves a clock read.
-    fn poll_start(
-        &mut self,
-        mut guard: Guard,
-        is_fresh: bool,
-        cx: &mut Context<'_>,
-    ) -> Poll<Concluded<W::Output>> {
+    /// The caller has just seen that the lock is held.
+    fn poll_start(&mut self, mut guard: Guard, cx: &mut Context<'_>) -> Poll<Concluded<W::Output>> {
         match self.work.as_mut().expect("the work has not started").poll_ready(cx) {
-            Poll::Ready(Ok(())) if is_fresh || guard.is_held() => {}
+            Poll::Ready(Ok(())) => {}
             Poll::Ready(Err(output)) => return Poll::Ready(Ok((output, Some(guard)))),
             Poll::Pending if guard.poll_lost(cx).is_pending() => {
                 self.state = State::Readying(guard);
                 return Poll::Pending;
             }
-            _ => return Poll::Ready(Err(Error::Lost)),
+            Poll::Pending => return Poll::Ready(Err(Error::Lost)),
         }
         let work = self.work.take().expect("the work has not started");
         let work = scope::enter(&guard, Purpose::Serve, || work.start(&guard));
@@ -205,22 +200,23 @@ impl<W: Work<Output = T>, T> Future for Run<W, T> {
             let polled = match &mut this.state {
                 State::Waiting(locking) => {
                     let guard = std::task::ready!(locking.poll_unpin(cx))?;
-                    this.poll_start(guard, true, cx)
+                    this.poll_start(guard, cx)
                 }
                 State::Readying(_) => match mem::replace(&mut this.state, State::Done) {
-                    State::Readying(guard) => this.poll_start(guard, false, cx),
-                    _ => unreachable!("it was readying"),
+                    State::Readying(guard) if guard.is_held() => this.poll_start(guard, cx),
+                    _ => Poll::Ready(Err(Error::Lost)),
                 },
                 State::Running(running) => running.poll_unpin(cx),
                 // A failed release changes nothing about work that was done under the lock.
                 State::Releasing(release, output) => {
-                    return release.poll_unpin(cx).map(|_| Ok(output.take().expect(POLLED_AGAIN)));
+                    return release.poll_unpin(cx).map(|_| Ok(*output.take().expect(POLLED_AGAIN)));
                 }
                 State::Done => panic!("{POLLED_AGAIN}"),
             };
             match std::task::ready!(polled)? {
                 (output, Some(guard)) if this.confirms_release => {
-                    this.state = State::Releasing(Box::pin(guard.release()), Some(output));
+                    this.state =
+                        State::Releasing(Box::pin(guard.release()), Some(Box::new(output)));
                 }
                 (output, _) => return Poll::Ready(Ok(output)),
             }

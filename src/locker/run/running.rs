@@ -37,7 +37,7 @@ enum OnDrop {
 pub(crate) struct Fallback {
     runtime: Option<Handle>,
     /// The work counts on these too, and their own work may end without it.
-    enclosing: Vec<Hold>,
+    enclosing: Box<[Hold]>,
 }
 
 impl<T> Running<T> {

@@ -42,7 +42,7 @@ pub(crate) fn is_for(hold: &Hold, wanted: Purpose) -> bool {
 }
 
 /// The holds of the same owner inside whose work the thread is, innermost first.
-pub(super) fn around(hold: &Hold) -> Vec<Hold> {
+pub(super) fn around(hold: &Hold) -> Box<[Hold]> {
     read(|scopes| {
         let holds = scopes.iter().rev().map(|(hold, _)| hold);
         holds.filter(|it| it.has_owner_of(hold)).cloned().collect()

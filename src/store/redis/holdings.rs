@@ -1,6 +1,6 @@
 //! The claims that this store has in place.
 
-use std::time::Duration;
+use std::{num::NonZeroU64, time::Duration};
 
 use hashbrown::HashMap;
 use tokio::time::Instant;
@@ -13,7 +13,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(super) struct Holdings {
     /// Each claim's end, and its grant number if it is granted.
-    claims: HashMap<ClaimId, (Instant, Option<u64>)>,
+    claims: HashMap<ClaimId, (Instant, Option<NonZeroU64>)>,
     /// Only their claims are known. Any instance may end one that bears another id.
     lockers: Vec<InstanceId>,
     swept: Option<Instant>,
@@ -25,7 +25,7 @@ impl Holdings {
         let is_long = op.action == Action::Renew && op.lease > closure;
         let known = is_long.then(|| self.claims.get(&op.claim)).flatten();
         let kept = known.filter(|(end, _)| now < *end).and_then(|&(_, grant)| grant);
-        Item { kept, ..Item::new(op) }
+        Item { kept: kept.map(u64::from), ..Item::new(op) }
     }
 
     pub(super) fn add_locker(&mut self, instance: InstanceId) {
@@ -45,7 +45,7 @@ impl Holdings {
             match replies.get(index) {
                 _ if op.action == Action::Withdraw => self.claims.remove(&op.claim),
                 Some(&Ok(Reply::Granted { grant, valid_for })) => {
-                    self.claims.insert(op.claim, (sent + valid_for, Some(grant)))
+                    self.claims.insert(op.claim, (sent + valid_for, NonZeroU64::new(grant)))
                 }
                 // It may be handed its full lease.
                 Some(Ok(Reply::Waiting { .. })) => {

@@ -132,25 +132,13 @@ async fn a_store_that_breaks_the_contract_fails_the_case_for_it() {
         }),
         ("a_repeated_claim_keeps_its_place", |memory, op| {
             if op.action == Action::Queue {
-                memory.apply_now(&Op::new(
-                    Action::Withdraw,
-                    op.name(),
-                    op.claim,
-                    op.mode,
-                    op.lease,
-                ))?;
+                memory.apply_now(&withdrawal(&op))?;
             }
             memory.apply_now(&op)
         }),
         ("no_operation_shortens_a_lease", |memory, mut op| {
             if op.action == Action::Renew {
-                memory.apply_now(&Op::new(
-                    Action::Withdraw,
-                    op.name(),
-                    op.claim,
-                    op.mode,
-                    op.lease,
-                ))?;
+                memory.apply_now(&withdrawal(&op))?;
                 op.action = Action::Try;
             }
             memory.apply_now(&op)
@@ -169,4 +157,8 @@ async fn a_store_that_breaks_the_contract_fails_the_case_for_it() {
     }
     assert_fails(Remote { listens: false, ..Remote::new() }, "a_promised_wake_up").await;
     assert_fails(Remote { boasts: true, ..Remote::new() }, "only_as_its_signal_says").await;
+}
+
+fn withdrawal(op: &Op) -> Op {
+    Op::new(Action::Withdraw, op.name(), op.claim, op.mode, op.lease)
 }

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::client::with_action;
 use crate::store::{
     Action, Capabilities, ClaimId, Inspection, KeyReport, Listener, Op, Page, Reply, Store,
     StoreError, async_trait,
@@ -72,9 +73,12 @@ impl Probe {
 
     /// The operations that would remove this instance's claims.
     pub(super) fn withdrawals(&self) -> Vec<Op> {
-        let withdrawal =
-            |op: &Op| Op::new(Action::Withdraw, op.name(), op.claim, op.mode, op.lease);
-        self.state.lock().promises.values().map(|(op, _)| withdrawal(op)).collect()
+        self.state
+            .lock()
+            .promises
+            .values()
+            .map(|(op, _)| with_action(op, Action::Withdraw))
+            .collect()
     }
 
     /// The keys on which this instance has tried to place a claim.

@@ -2,7 +2,6 @@
 
 use std::{pin::pin, time::Duration};
 
-use futures_util::FutureExt;
 use tokio::time::{Instant, sleep, timeout};
 use tower_lock::store::{Action, MAX_NAME_LEN, Mode, Op, Reply, Signal, Store};
 
@@ -232,7 +231,8 @@ async fn contended_keys_share_a_connection_and_leave_nothing_behind<B: Backend>(
     })
     .await;
     holder.send_all(&withdrawals(&held)).await;
-    eventually("a waiter is woken", async || waiter.signals.recv().now_or_never().is_some()).await;
+    let is_woken = async || waiter.signals.try_recv().is_ok_and(|it| it != Signal::CheckAll);
+    eventually("a waiter is woken", is_woken).await;
 
     waiter.send_all(&withdrawals(&waiting)).await;
     eventually("nothing is left", async || {

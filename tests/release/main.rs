@@ -77,7 +77,6 @@ async fn mysql_is_shared() {
     is_shared(async || Database::start(Kind::MySql).await, Database::url).await;
 }
 
-#[cfg(feature = "etcd")]
 #[tokio::test]
 #[ignore = "needs etcd and the git history"]
 async fn etcd_is_shared() {

@@ -1,11 +1,13 @@
 //! The shop of the last release, built from the git history and kept in the target directory.
 
 use std::{
-    env, fs,
+    fs,
     path::{Path, PathBuf},
     process::Command,
     sync::OnceLock,
 };
+
+use crate::support::sale::cargo;
 
 const RELEASE: &str = "c2979e3";
 /// Not `shop`, which would replace this version's binary.
@@ -41,15 +43,8 @@ fn build(binary: &Path) {
     run(copy.current_dir(source.join("examples")).args(["-R", "shop/.", EXAMPLE]), "cannot copy");
 
     // In our own target directory, where most of its dependencies are compiled already.
-    let mut cargo = Command::new(env!("CARGO"));
+    let mut cargo = cargo();
     cargo.current_dir(source).args(["build", "--locked", "--all-features", "--example", EXAMPLE]);
-    // Build scripts watch the variables that cargo set for this test.
-    let is_for_this_test = |name: &String| {
-        name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") || name == "OUT_DIR"
-    };
-    for name in env::vars().map(|(name, _)| name).filter(is_for_this_test) {
-        cargo.env_remove(name);
-    }
     run(cargo.arg("--target-dir").arg(&target), "the release does not build");
     fs::rename(target.join("debug/examples").join(EXAMPLE), binary).expect("cargo made the shop");
 }

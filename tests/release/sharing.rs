@@ -11,7 +11,7 @@ use crate::{
     old_shop::old_shop_command,
     support::{
         process::{PATIENCE, Server, eventually, free_port, temp_dir},
-        sale::{Answer, STOCK, Shops, shop_command},
+        sale::{Answer, STOCK, Shops, assert_fences_rise, shop_command},
     },
 };
 
@@ -141,13 +141,4 @@ async fn open(shops: &mut Shops, version: Version, args: &[&str]) {
 async fn connect(url: &str) -> Locker {
     let settings = Settings::new().wait(PATIENCE).store_timeout(Duration::from_secs(10));
     settings.connect(url).await.unwrap()
-}
-
-fn assert_fences_rise(sales: &[Answer]) {
-    let mut receipts: Vec<_> =
-        sales.iter().map(|it| (it.number("order"), it.number("fence"))).collect();
-    receipts.sort();
-    for pair in receipts.windows(2) {
-        assert!(pair[0].1 < pair[1].1, "a fence went back, as (order, fence): {pair:?}");
-    }
 }

@@ -43,7 +43,7 @@ pub struct Chaos<'a> {
 }
 
 #[derive(Debug, Default)]
-pub struct Report {
+struct Report {
     pub holds: usize,
     pub updates: usize,
     pub faults: usize,
@@ -118,7 +118,7 @@ impl<'a> Chaos<'a> {
     }
 
     /// Runs each fault at least once, checks the history, and prints the counts.
-    pub async fn run(self) -> Report {
+    pub async fn run(self) {
         assert!(!self.urls.is_empty(), "a chaos run needs a URL");
         let seed = setting("CHAOS_SEED").unwrap_or_else(|| fastrand::u64(..));
         println!("chaos: CHAOS_SEED={seed}");
@@ -187,7 +187,6 @@ impl<'a> Chaos<'a> {
             self.may_lose_leases || report.overlaps_believed == 0,
             "two valid holds overlapped"
         );
-        report
     }
 
     /// Deals the faults in shuffled rounds until `end`, and counts them by name.

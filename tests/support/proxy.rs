@@ -65,7 +65,6 @@ pub struct Trigger(Arc<AtomicBool>);
 #[derive(Default)]
 struct Shared {
     state: Mutex<State>,
-    accepted: AtomicUsize,
     bytes: [AtomicUsize; 2],
 }
 
@@ -209,11 +208,6 @@ impl Proxy {
         state.links.iter().filter(|link| !link.client_left.load(SeqCst)).count()
     }
 
-    /// How many connections there have been in all.
-    pub fn accepted(&self) -> usize {
-        self.shared.accepted.load(SeqCst)
-    }
-
     /// How many bytes have reached the proxy, whether or not it passed them on.
     pub fn bytes(&self, direction: Direction) -> usize {
         direction.sides().iter().map(|&side| self.shared.bytes[side].load(SeqCst)).sum()
@@ -353,7 +347,6 @@ async fn accept(listener: std::net::TcpListener, shared: Arc<Shared>) {
     let listener = TcpListener::from_std(listener).expect("the listener joins the runtime");
     loop {
         let Ok((client, _)) = listener.accept().await else { continue };
-        shared.accepted.fetch_add(1, SeqCst);
         let mut state = shared.state.lock();
         let link = Link { faults: watch::Sender::new(state.for_new_links), ..Link::default() };
         let (link, target, shared) = (Arc::new(link), state.target, shared.clone());

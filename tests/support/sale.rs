@@ -26,10 +26,17 @@ pub async fn sells_exactly_the_stock(store_url: &str) {
     for shop in 0..3 {
         assert_eq!(shops.tally(shop, 7).await, (0, STOCK as i64));
     }
+    assert_fences_rise(sold);
+}
+
+pub fn assert_fences_rise<'a>(sales: impl IntoIterator<Item = &'a Answer>) {
     let mut receipts: Vec<_> =
-        sold.iter().map(|answer| (answer.number("order"), answer.number("fence"))).collect();
+        sales.into_iter().map(|it| (it.number("order"), it.number("fence"))).collect();
     receipts.sort();
-    assert!(receipts.is_sorted_by(|a, b| a.0 < b.0 && a.1 < b.1), "{receipts:?}");
+    for pair in receipts.windows(2) {
+        let rises = pair[0].0 < pair[1].0 && pair[0].1 < pair[1].1;
+        assert!(rises, "a fence went back, as (order, fence): {pair:?}");
+    }
 }
 
 /// Shop processes on one SQLite file. Requests name a shop by its index.
@@ -126,12 +133,24 @@ pub fn shop_command() -> Command {
     Command::new(BINARY.get_or_init(build_shop))
 }
 
+/// Without the variables that were set for this test. Build scripts watch them, and would run again.
+pub fn cargo() -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    for (name, _) in env::vars_os() {
+        let prefixes = ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"];
+        if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
 fn build_shop() -> PathBuf {
     let test = env::current_exe().expect("the test has a path");
     let profile = test.ancestors().nth(2).and_then(Path::file_name).expect("in <profile>/deps");
     let target_dir = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().expect("in <target>/tmp");
 
-    let mut cargo = Command::new(env!("CARGO"));
+    let mut cargo = cargo();
     cargo.current_dir(env!("CARGO_MANIFEST_DIR"));
     cargo.args(["build", "--example", "shop", "--message-format", "json-render-diagnostics"]);
     cargo.arg("--target-dir").arg(target_dir);
@@ -142,14 +161,6 @@ fn build_shop() -> PathBuf {
     if cfg!(feature = "etcd") {
         cargo.arg("--all-features");
     }
-    // Cargo set these for this test. Build scripts watch them, and would all run again.
-    for (name, _) in env::vars_os() {
-        let prefixes = ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"];
-        if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
-            cargo.env_remove(name);
-        }
-    }
-
     let output = cargo.output().expect("cargo runs");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     serde_json::Deserializer::from_slice(&output.stdout)

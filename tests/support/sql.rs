@@ -14,10 +14,10 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use sqlx::{AssertSqlSafe, ColumnIndex, Connection, Decode, MySqlConnection, PgConnection, Row};
 
 use super::process::{Server, eventually, free_port, temp_dir, user_id};
+use super::redis_topologies::Certificates;
 
 /// PostgreSQL and PgBouncer refuse to run as root, so root runs them as `nobody`.
 const NOBODY: u32 = 65534;
@@ -193,15 +193,10 @@ where
 
 /// Writes a new authority's `ca.pem`, and `server.pem` and `server.key` for 127.0.0.1.
 pub fn write_certificates(dir: &Path) {
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    authority.distinguished_name.push(DnType::CommonName, "test authority");
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let server = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
-    fs::write(dir.join("ca.pem"), authority.pem()).unwrap();
-    fs::write(dir.join("server.pem"), server.signed_by(&key, &authority).unwrap().pem()).unwrap();
-    fs::write(dir.join("server.key"), key.serialize_pem()).unwrap();
+    let certificates = Certificates::new();
+    for (from, to) in [("ca", "ca.pem"), ("cert", "server.pem"), ("key", "server.key")] {
+        fs::copy(certificates.path(from), dir.join(to)).unwrap();
+    }
     fs::set_permissions(dir.join("server.key"), fs::Permissions::from_mode(0o600)).unwrap();
 }
 

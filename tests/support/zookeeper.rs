@@ -17,7 +17,7 @@ const JAR: &str = "/usr/share/java/zookeeper.jar";
 const MORE_JARS: &str = "/usr/share/java/slf4j-simple.jar:/usr/share/java/netty-codec.jar";
 
 /// A short tick allows sessions from 1 s.
-const CONFIG: &str = "tickTime=500\ninitLimit=60\nsyncLimit=5\nmaxSessionTimeout=60000\n\
+const CONFIG: &str = "tickTime=500\ninitLimit=60\nsyncLimit=5\nmaxSessionTimeout=120000\n\
     dataDir=data\npreAllocSize=1024\nmaxClientCnxns=0\nadmin.enableServer=false\n\
     4lw.commands.whitelist=mntr\nclientPortAddress=127.0.0.1";
 

@@ -41,7 +41,7 @@ impl<N: Nodes> Store for Lines<N> {
     }
 
     async fn check(&self) -> Result<(), StoreError> {
-        self.apply(&trial()).await?.into_iter().try_for_each(|reply| reply.map(drop))
+        trial(self).await
     }
 
     async fn apply(&self, mut batch: &[Op]) -> Result<Replies, StoreError> {

@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use crate::store::StoreError;
 
 /// How long connecting may take. A database that wakes from idle needs several seconds.
-pub(in crate::store) const CONNECT_LIMIT: Duration = Duration::from_secs(30);
+const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 /// A balancer forgets a quiet connection without a word, so each is used at least this often.
 pub(in crate::store) const HEARTBEAT: Duration = Duration::from_secs(5);
 /// A connection that has been quiet for longer, as in a paused process, is not used again.

@@ -35,6 +35,13 @@ impl Listeners {
         self.0.lock().get(&instance).map(|listener| listener.owner().to_owned())
     }
 
+    /// What people call each locker that still runs.
+    pub fn owners(&self) -> Vec<(InstanceId, String)> {
+        let all = self.0.lock();
+        let running = all.values().filter(|listener| !listener.is_closed());
+        running.map(|listener| (listener.instance(), listener.owner().to_owned())).collect()
+    }
+
     pub fn send(&self, instance: InstanceId, signal: Signal) {
         if let Some(listener) = self.0.lock().get(&instance) {
             listener.send(signal);

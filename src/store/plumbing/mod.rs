@@ -16,7 +16,7 @@ mod url;
 pub(super) use self::url::{Server, StoreUrl};
 pub(super) use self::{
     forward::forward_store,
-    link::{CONNECT_LIMIT, HEARTBEAT, LONGEST_QUIET, Link, connect_patiently},
+    link::{HEARTBEAT, LONGEST_QUIET, Link, connect_patiently},
     listeners::Listeners,
     notes::{NOTE_LIFETIME, Notes},
     subscription::{Ended, keep_subscribed},

@@ -141,13 +141,6 @@ impl RedisStore {
         Self::new(settings)
     }
 
-    /// Changes nothing.
-    #[deprecated = "locks are safe under every eviction policy"]
-    #[must_use]
-    pub fn allow_eviction(self) -> Self {
-        self
-    }
-
     fn new(settings: Settings) -> Self {
         let context = Context::new(settings.replicas);
         let topology = Topology::new(&settings.source, &context);

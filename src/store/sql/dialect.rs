@@ -16,8 +16,6 @@ pub(super) trait Dialect: Sized + Send + Sync + 'static {
 
     /// The database's name in messages.
     const NAME: &str;
-    /// Creates the tables.
-    const SCHEMA: &str;
     /// The text of the [`Statements`].
     const STATEMENTS: &str;
     /// How many names the `remove` statement takes.

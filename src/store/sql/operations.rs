@@ -43,7 +43,7 @@ impl<D: Dialect> Store for SqlStore<D> {
     }
 
     async fn check(&self) -> Result<(), StoreError> {
-        self.apply(&trial()).await?.into_iter().try_for_each(|reply| reply.map(drop))
+        trial(self).await
     }
 
     async fn apply(&self, batch: &[Op]) -> Result<Replies, StoreError> {

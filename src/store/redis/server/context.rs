@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
 use super::Slot;
-use crate::store::{InstanceId, Listener, plumbing::Listeners};
+use crate::store::{Listener, plumbing::Listeners};
 
 pub struct Context {
     /// How many replicas must acknowledge a grant, if the user has said.
@@ -30,7 +30,6 @@ pub struct Context {
     pub(super) is_active: AtomicBool,
     /// Whether there was a call since the watch last looked.
     pub(super) was_called: AtomicBool,
-    owners: Mutex<Vec<Listener>>,
     /// The highest number seen on each counter, and when the counter was last seen.
     counters: Mutex<HashMap<Slot, (u64, Instant)>>,
     /// In milliseconds: the lockers' default lease, and the longest that was asked for.
@@ -48,7 +47,6 @@ impl Context {
             alarm: Notify::new(),
             is_active: false.into(),
             was_called: false.into(),
-            owners: Mutex::default(),
             counters: Mutex::default(),
             usual_lease: 0.into(),
             longest_lease: 0.into(),
@@ -58,14 +56,6 @@ impl Context {
     pub fn add_locker(&self, listener: &Listener) {
         self.usual_lease.fetch_max(listener.lease().as_millis() as u64, Relaxed);
         self.lockers.add(listener.clone());
-        self.owners.lock().push(listener.clone());
-    }
-
-    /// What people call each locker that still runs.
-    pub(super) fn owners(&self) -> Vec<(InstanceId, String)> {
-        let mut owners = self.owners.lock();
-        owners.retain(|locker| !locker.is_closed());
-        owners.iter().map(|locker| (locker.instance(), locker.owner().to_owned())).collect()
     }
 
     pub fn note_lease(&self, lease: Duration) {

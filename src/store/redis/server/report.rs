@@ -61,7 +61,7 @@ impl Node {
     /// Says who this store's lockers are. A full server may refuse, at no harm to any lock.
     pub(super) async fn write_owners(self: &Arc<Self>) -> Result<(), StoreError> {
         let (session, slot) = (self.session().await?, self.witness().await?);
-        let sets = self.context.owners().into_iter().map(|(instance, owner)| {
+        let sets = self.context.lockers.owners().into_iter().map(|(instance, owner)| {
             let mut set = Cmd::set(owner_key(slot, instance), owner);
             set.arg("PX").arg(OWNER_LASTS.as_millis() as u64).take()
         });

@@ -10,7 +10,8 @@ const SENTINEL_PORT: u16 = 26379;
 
 const TLS_FILES: [&str; 3] = ["tls_ca", "tls_cert", "tls_key"];
 const SENTINEL_LOGIN: [&str; 2] = ["sentinel_username", "sentinel_password"];
-/// The last two change nothing: every policy of eviction is safe, and every server speaks RESP2.
+/// The last two are for other clients that share the URL: every policy of eviction is safe here,
+/// and every server speaks RESP2.
 const OTHERS: [&str; 3] = ["replicas", "allow_eviction", "protocol"];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -125,15 +126,14 @@ impl RedisUrl {
 /// A plain URL is often shared with another client, whose parameters are passed over. One that
 /// looks like ours is taken for a misspelling.
 fn check_parameters(url: &StoreUrl, kind: Kind, particular: &[&str]) -> Result<(), StoreError> {
-    let Err(unknown) = url.allow_only(&[&OTHERS, &TLS_FILES, particular].concat()) else {
-        return Ok(());
-    };
+    let known = [&OTHERS, &TLS_FILES, particular].concat();
+    let Err(unknown) = url.allow_only(&known) else { return Ok(()) };
     let looks_like_ours = |name: &str| {
         let mut ours = TLS_FILES.iter().chain(&SENTINEL_LOGIN).chain(&OTHERS[..1]);
         ours.any(|our| name.starts_with(&our[..3]) || name.ends_with(&our[2..]))
     };
-    let is_known = |name| [&OTHERS, &TLS_FILES, particular].iter().any(|it| it.contains(&name));
-    let mut strangers = url.parameters.iter().map(|(name, _)| &**name).filter(|it| !is_known(it));
+    let mut strangers =
+        url.parameters.iter().map(|(name, _)| &**name).filter(|it| !known.contains(it));
     match strangers.find(|name| looks_like_ours(name)) {
         None if kind == Kind::Single => tracing::warn!(%unknown, "a URL parameter is passed over"),
         None => return Err(unknown),

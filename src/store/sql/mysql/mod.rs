@@ -123,7 +123,6 @@ impl Dialect for MySql {
     type Connection = MySqlConnection;
 
     const NAME: &str = "MySQL";
-    const SCHEMA: &str = MySqlStore::SCHEMA;
     const STATEMENTS: &str = include_str!("statements.sql");
     // Given a list, the planner may scan the table whatever the hints, and so lock others' rows.
     const REMOVE_AT_ONCE: usize = 1;
@@ -150,7 +149,7 @@ impl Dialect for MySql {
     }
 
     async fn create_tables(connections: &Connections<Self>) -> Result<(), Failure> {
-        connections.query(Self::SCHEMA).await.map(drop)
+        connections.query(MySqlStore::SCHEMA).await.map(drop)
     }
 
     async fn query(connection: &mut MySqlConnection, sql: &str) -> sqlx::Result<Rows> {

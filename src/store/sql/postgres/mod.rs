@@ -122,7 +122,6 @@ impl Dialect for Postgres {
     type Connection = PgConnection;
 
     const NAME: &str = "PostgreSQL";
-    const SCHEMA: &str = PostgresStore::SCHEMA;
     const STATEMENTS: &str = include_str!("statements.sql");
     const REMOVE_AT_ONCE: usize = usize::MAX;
 

@@ -3,7 +3,7 @@
 //! `search_path` differs from role to role, and two sets of tables mean two holders of one key. So
 //! the store looks through the whole catalog, which every role can read.
 
-use super::{LOCK_SCHEMA, Postgres};
+use super::{LOCK_SCHEMA, Postgres, PostgresStore};
 use crate::store::{
     StoreError,
     sql::{
@@ -36,7 +36,7 @@ pub(super) async fn create(connections: &Connections<Postgres>) -> Result<(), Fa
     let (schema, exists) = (quoted(&home[0]), home[1] == "t");
 
     let mut ending = if exists { String::new() } else { sql("create_schema", &[&schema]) };
-    ending += &sql("create", &[&schema, Postgres::SCHEMA]);
+    ending += &sql("create", &[&schema, PostgresStore::SCHEMA]);
     match (found, named, &*home[2]) {
         (Some(_), ..) | (None, None, "") => {}
         (None, Some(_), _) => ending += &sql("set_apart", &[]),

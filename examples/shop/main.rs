@@ -1,6 +1,6 @@
 //! A flash sale that stays right across any number of instances.
 //!
-//! `cargo run --release --example shop` needs no server and prints what to try. All the locking is
+//! `cargo run --example shop` needs no server and prints what to try. All the locking is
 //! at the top of `shop.rs`.
 
 mod books;

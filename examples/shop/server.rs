@@ -150,7 +150,7 @@ Open that page to watch one rush with no lock, locked and batched. Or, from anot
   curl {url}/products/7/buy {json} '{{"buyer": "Ada"}}'
   curl {url}/products/7
   curl {url}/metrics
-  cargo run --release --example shop -- rush {url}
+  cargo run --example shop -- rush {url}
 
 Start it with --no-lock and the same rush oversells. With --work 5ms it is slow, until you add
 --batch. For several instances, give each its own --listen, and all the same --db and --store

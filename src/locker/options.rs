@@ -113,7 +113,8 @@ pub struct Lease {
     kept_after: u32,
     fixed: bool,
     max_hold: u64,
-    expected_hold: u64,
+    /// `u32::MAX`, some 49 days, stands for any longer time.
+    expected_hold: u32,
 }
 
 impl Lease {
@@ -122,11 +123,11 @@ impl Lease {
     /// A lease that is renewed each third of its length, for as long as the hold lasts.
     pub fn renewing(length: Duration) -> Self {
         Self {
-            length: millis(length).try_into().unwrap_or(u32::MAX),
+            length: short_millis(length),
             kept_after: 0,
             fixed: false,
             max_hold: millis(length.max(Duration::from_secs(5 * 60))),
-            expected_hold: millis(length),
+            expected_hold: short_millis(length),
         }
     }
 
@@ -145,7 +146,7 @@ impl Lease {
     /// Logs and counts a hold that lasts longer than this. Default: one lease.
     #[must_use]
     pub fn expected_hold(self, expected: Duration) -> Self {
-        Self { expected_hold: millis(expected), ..self }
+        Self { expected_hold: short_millis(expected), ..self }
     }
 
     /// Keeps the key taken for this long after the hold has ended, up to 7 days, so that a job which
@@ -155,7 +156,7 @@ impl Lease {
     /// the rest of its lease, whichever is more. A hold that is lost keeps nothing.
     #[must_use]
     pub fn keep_after(self, time: Duration) -> Self {
-        Self { kept_after: millis(time).try_into().unwrap_or(u32::MAX), ..self }
+        Self { kept_after: short_millis(time), ..self }
     }
 
     /// How long the store keeps the key without a renewal.
@@ -180,7 +181,10 @@ impl Lease {
     }
 
     pub(super) fn hold_expected(&self) -> Duration {
-        Duration::from_millis(self.expected_hold)
+        match self.expected_hold {
+            u32::MAX => FOREVER,
+            millis => Duration::from_millis(millis.into()),
+        }
     }
 }
 
@@ -190,6 +194,10 @@ fn nanos(span: Duration) -> u64 {
 
 fn millis(span: Duration) -> u64 {
     span.min(FOREVER).as_millis() as u64
+}
+
+fn short_millis(span: Duration) -> u32 {
+    span.as_millis().try_into().unwrap_or(u32::MAX)
 }
 
 impl Default for Lease {

@@ -125,9 +125,11 @@ impl Driver {
             engine.catch_up(table);
             while table.outgoing() >= in_flight.sends_at(store, now) {
                 let size = table.outgoing().min(store.max_batch.max(1));
-                let mut parts = (Vec::with_capacity(size), Vec::with_capacity(size));
-                parts.extend(std::iter::from_fn(|| table.next_op()).take(size));
-                let (ops, messages) = parts;
+                let mut due = Vec::with_capacity(size);
+                due.extend(std::iter::from_fn(|| table.next_op()).take(size));
+                // Sets mix tries with claims that queue, and a store is faster on runs of one kind.
+                due.sort_by_key(|(op, _)| op.action as u8);
+                let (ops, messages): (Vec<_>, _) = due.into_iter().unzip();
                 if !ops.is_empty() {
                     in_flight.add(ops.len(), now);
                     batches.push(Batch { engine, ops, messages });

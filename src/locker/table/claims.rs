@@ -1,7 +1,7 @@
 //! Every claim, by index and by id, and the order in which they speak to the store.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     ops,
 };
 
@@ -23,6 +23,7 @@ pub(super) struct Claims {
     all: Arena<ClaimIndex, Slot>,
     /// Claims that came with an id, which therefore says nothing of their index.
     from_outside: HashMap<ClaimId, ClaimIndex>,
+    outside_ids: BTreeMap<ClaimIndex, ClaimId>,
     /// Claims whose message is due, by [`Urgency`]. An entry counts while its slot has its number.
     outbox: [VecDeque<(ClaimIndex, u32)>; 3],
     listings: u32,
@@ -35,7 +36,6 @@ pub(super) struct Slot {
     /// Hears when the claim has been withdrawn, or passed on.
     pub confirm: Option<Confirm>,
     listing: Option<(Urgency, u32)>,
-    outside_id: Option<Box<ClaimId>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,6 +51,7 @@ impl Claims {
             instance,
             all: Arena::default(),
             from_outside: HashMap::new(),
+            outside_ids: BTreeMap::new(),
             outbox: Default::default(),
             listings: 0,
             ids_made: 0,
@@ -59,20 +60,16 @@ impl Claims {
 
     pub fn insert(&mut self, claim: OwnClaim, queue: QueueIndex) -> ClaimIndex {
         let outside_id = claim.id();
-        let index = self.all.insert(Slot {
-            claim,
-            queue,
-            confirm: None,
-            listing: None,
-            outside_id: outside_id.map(Box::new),
-        });
+        let index = self.all.insert(Slot { claim, queue, confirm: None, listing: None });
         assert!(usize::from(index) < 1 << INDEX_BITS, "too many locks are held at once");
         self.from_outside.extend(outside_id.map(|id| (id, index)));
+        self.outside_ids.extend(outside_id.map(|id| (index, id)));
         index
     }
 
     pub fn remove(&mut self, index: ClaimIndex) {
-        if let Some(id) = self.all.remove(index).outside_id
+        self.all.remove(index);
+        if let Some(id) = self.outside_ids.remove(&index)
             && self.from_outside.get(&id) == Some(&index)
         {
             self.from_outside.remove(&id);

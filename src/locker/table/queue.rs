@@ -28,7 +28,8 @@ pub(super) struct Queue {
     pub waiters: Waiters,
     name: SmolStr,
     resource: &'static str,
-    kind: Kind,
+    /// For a private queue: the common one, which it counts as a user of.
+    common: Option<QueueIndex>,
     /// Claims that are not granted yet, oldest first.
     asking: SmallVec<[ClaimIndex; 4]>,
     /// The granted exclusive claim. While there is one, the queue asks for no other.
@@ -46,12 +47,6 @@ pub(super) struct Queue {
     is_marked: bool,
 }
 
-#[derive(Clone, Copy)]
-enum Kind {
-    Common { hash: u64 },
-    Private { common: QueueIndex },
-}
-
 /// Every queue, and which of them have changed since they were last looked at.
 #[derive(Default)]
 pub(super) struct Queues {
@@ -64,12 +59,12 @@ pub(super) struct Queues {
 }
 
 impl Queue {
-    fn new(name: &SmolStr, resource: &'static str, kind: Kind) -> Self {
+    fn new(name: &SmolStr, resource: &'static str, common: Option<QueueIndex>) -> Self {
         Self {
             waiters: Waiters::default(),
             name: name.clone(),
             resource,
-            kind,
+            common,
             asking: SmallVec::new(),
             exclusive: None,
             leaving: None,
@@ -106,9 +101,8 @@ impl Queue {
         self.users
     }
 
-    /// The common queue that this private one counts as a user of.
     pub fn common(&self) -> Option<QueueIndex> {
-        if let Kind::Private { common } = self.kind { Some(common) } else { None }
+        self.common
     }
 
     /// Whether the queue may give up its place in the store's line once more.
@@ -151,11 +145,9 @@ impl Queues {
     pub fn attach(&mut self, name: &SmolStr, resource: &'static str, private: bool) -> QueueIndex {
         let hash = self.hasher.hash_one(name.as_str());
         let common = self.find_hashed(hash, name).unwrap_or_else(|| {
-            let queue = self.all.insert(Queue::new(name, resource, Kind::Common { hash }));
-            self.by_name.insert_unique(hash, queue, |&queue| match self.all[queue].kind {
-                Kind::Common { hash } => hash,
-                Kind::Private { .. } => unreachable!("private queues are not indexed"),
-            });
+            let queue = self.all.insert(Queue::new(name, resource, None));
+            let hash_of = |&queue: &_| self.hasher.hash_one(self.all[queue].name.as_str());
+            self.by_name.insert_unique(hash, queue, hash_of);
             queue
         });
         self.all[common].demand += 1;
@@ -163,7 +155,7 @@ impl Queues {
         if !private {
             return common;
         }
-        self.all.insert(Queue { users: 1, ..Queue::new(name, resource, Kind::Private { common }) })
+        self.all.insert(Queue { users: 1, ..Queue::new(name, resource, Some(common)) })
     }
 
     /// Undoes [`Self::attach`].
@@ -247,12 +239,14 @@ impl Queues {
             if queue.users > 0 {
                 return Some(index);
             }
-            match self.all.remove(index).kind {
-                Kind::Common { hash } => {
+            let Queue { name, common, .. } = self.all.remove(index);
+            match common {
+                None => {
+                    let hash = self.hasher.hash_one(name.as_str());
                     let entry = self.by_name.find_entry(hash, |&queue| queue == index);
                     entry.expect("common queues are indexed").remove();
                 }
-                Kind::Private { common } => self.drop_user(common),
+                Some(common) => self.drop_user(common),
             }
         }
     }

@@ -91,7 +91,7 @@ impl Timers {
 
     fn sort(&mut self) {
         self.earliest_noted = None;
-        for owner in self.noted.drain(..) {
+        for owner in mem::take(&mut self.noted) {
             let (kind, index) = owner.place();
             let timer = &mut self.by_owner[kind][index];
             (timer.is_noted, timer.is_sorted) = (false, timer.at.is_some());

@@ -10,26 +10,38 @@ use crate::store::{Action, ClaimId, InstanceId, Op, Reply, StoreError};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
 pub(super) struct Holdings {
-    /// Each claim's end, and its grant number if it is granted.
-    claims: HashMap<ClaimId, (Instant, Option<NonZeroU64>)>,
-    /// Only their claims are known. Any instance may end one that bears another id.
-    lockers: Vec<InstanceId>,
-    swept: Option<Instant>,
+    /// Each locker's claims, by serial. Any instance may end a claim that bears another id.
+    lockers: Vec<(InstanceId, HashMap<u64, Holding>)>,
+    made_at: Instant,
+    next_sweep: Instant,
+}
+
+struct Holding {
+    /// In microseconds from `made_at`, which is half the size of an `Instant`.
+    ends: u64,
+    grant: Option<NonZeroU64>,
+}
+
+impl Default for Holdings {
+    fn default() -> Self {
+        let now = Instant::now();
+        Self { lockers: Vec::new(), made_at: now, next_sweep: now }
+    }
 }
 
 impl Holdings {
     /// The item for an operation. A hold that outlasts a `closure` is kept through a loss of data.
     pub(super) fn item<'a>(&self, op: &'a Op, closure: Duration, now: Instant) -> Item<'a> {
         let is_long = op.action == Action::Renew && op.lease > closure;
-        let known = is_long.then(|| self.claims.get(&op.claim)).flatten();
-        let kept = known.filter(|(end, _)| now < *end).and_then(|&(_, grant)| grant);
+        let known = self.lockers.iter().find(|(locker, _)| is_long && *locker == op.claim.instance);
+        let known = known.and_then(|(_, claims)| claims.get(&op.claim.serial));
+        let kept = known.filter(|it| self.micros(now) < it.ends).and_then(|it| it.grant);
         Item { kept: kept.map(u64::from), ..Item::new(op) }
     }
 
     pub(super) fn add_locker(&mut self, instance: InstanceId) {
-        self.lockers.push(instance);
+        self.lockers.push((instance, HashMap::new()));
     }
 
     /// There are no `replies` if the outcome of the whole batch is unknown.
@@ -39,19 +51,22 @@ impl Holdings {
         replies: &[Result<Reply, StoreError>],
         sent: Instant,
     ) {
-        let own =
-            batch.iter().enumerate().filter(|(_, op)| self.lockers.contains(&op.claim.instance));
-        for (index, op) in own {
+        let sent = self.micros(sent);
+        let holding =
+            |lasts: Duration, grant| Holding { ends: sent + lasts.as_micros() as u64, grant };
+        for (index, op) in batch.iter().enumerate() {
+            let ClaimId { instance, serial } = op.claim;
+            let Some((_, claims)) = self.lockers.iter_mut().find(|it| it.0 == instance) else {
+                continue;
+            };
             match replies.get(index) {
-                _ if op.action == Action::Withdraw => self.claims.remove(&op.claim),
+                _ if op.action == Action::Withdraw => claims.remove(&serial),
                 Some(&Ok(Reply::Granted { grant, valid_for })) => {
-                    self.claims.insert(op.claim, (sent + valid_for, NonZeroU64::new(grant)))
+                    claims.insert(serial, holding(valid_for, NonZeroU64::new(grant)))
                 }
                 // It may be handed its full lease.
-                Some(Ok(Reply::Waiting { .. })) => {
-                    self.claims.insert(op.claim, (sent + op.lease, None))
-                }
-                Some(Ok(Reply::Absent | Reply::Mismatch { .. })) => self.claims.remove(&op.claim),
+                Some(Ok(Reply::Waiting { .. })) => claims.insert(serial, holding(op.lease, None)),
+                Some(Ok(Reply::Absent | Reply::Mismatch { .. })) => claims.remove(&serial),
                 Some(Err(_)) | None => None,
             };
         }
@@ -59,11 +74,18 @@ impl Holdings {
 
     /// Whether any claim is left. Now and then, first forgets those that ended with no withdrawal.
     pub(super) fn has_any(&mut self, now: Instant) -> bool {
-        if self.swept.is_none_or(|swept| now >= swept + SWEEP_INTERVAL) {
-            self.claims.retain(|_, (end, _)| *end > now);
-            self.claims.shrink_to(2 * self.claims.len());
-            self.swept = Some(now);
+        if now >= self.next_sweep {
+            self.next_sweep = now + SWEEP_INTERVAL;
+            let now = self.micros(now);
+            for (_, claims) in &mut self.lockers {
+                claims.retain(|_, holding| holding.ends > now);
+                claims.shrink_to(2 * claims.len());
+            }
         }
-        !self.claims.is_empty()
+        self.lockers.iter().any(|(_, claims)| !claims.is_empty())
+    }
+
+    fn micros(&self, time: Instant) -> u64 {
+        (time - self.made_at).as_micros() as u64
     }
 }

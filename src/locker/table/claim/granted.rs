@@ -21,7 +21,10 @@ pub(super) struct Granted {
     validity: Arc<Validity>,
     /// Messages before this one may be answered as if the claim still waited.
     first_message: u32,
-    renewal: Renewal,
+    /// Whether the term began well before the grant did.
+    is_from_wake_up: bool,
+    /// Once a fixed lease has begun, it needs only one whole term that starts no earlier than this.
+    to_cover_from: Option<Moment>,
     /// When the latest hold reaches its limit.
     hold_ends_at: Moment,
     /// When the latest hold becomes a long one.
@@ -35,14 +38,6 @@ pub(super) enum Source {
     Reply,
     WakeUp,
     Outside,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Renewal {
-    /// Goes on. `from_wake_up` says that the term began well before the grant did.
-    Regular { from_wake_up: bool },
-    /// A fixed lease has begun, and needs one whole term that starts no earlier than this.
-    UntilCoveredFrom(Moment),
 }
 
 /// What becomes of a granted claim after its last hold.
@@ -73,7 +68,8 @@ impl Granted {
             term,
             validity: Arc::new(Validity::until(term.end().min(hold_ends_at))),
             first_message,
-            renewal: Renewal::Regular { from_wake_up: source == Source::WakeUp },
+            is_from_wake_up: source == Source::WakeUp,
+            to_cover_from: None,
             hold_ends_at,
             overdue_at: None,
             ending: if source == Source::Outside { Ending::LeaveAlone } else { Ending::Withdraw },
@@ -90,8 +86,8 @@ impl Granted {
         let due = lease.is_fixed().then(|| {
             self.hold_ends_at = self.hold_ends_at.min(now + lease.length());
             // A fixed lease counts from entry, so what went on waiting has to be made up for.
-            let is_worn = is_set || self.renewal != Renewal::Regular { from_wake_up: false };
-            self.renewal = Renewal::UntilCoveredFrom(if is_worn { now } else { self.term.start() });
+            let is_worn = is_set || self.is_from_wake_up || self.to_cover_from.is_some();
+            self.to_cover_from = Some(if is_worn { now } else { self.term.start() });
             if is_worn { Due::Now } else { self.next_renewal(lease) }
         });
         self.publish();
@@ -158,12 +154,8 @@ impl Granted {
 
     pub fn next_renewal(&self, lease: &Lease) -> Due {
         let term = &self.term;
-        match self.renewal {
-            Renewal::UntilCoveredFrom(from)
-                if term.start() >= from && term.length() >= lease.length() =>
-            {
-                Due::Never
-            }
+        match self.to_cover_from {
+            Some(from) if term.start() >= from && term.length() >= lease.length() => Due::Never,
             _ => Due::At(term.third_after(term.start())),
         }
     }

@@ -1,4 +1,5 @@
 use std::{
+    mem,
     sync::atomic::{AtomicU64, Ordering},
     task::Waker,
 };
@@ -56,12 +57,11 @@ impl Validity {
 
     /// Wakes and forgets the watchers that `which` picks.
     pub fn wake(&self, which: impl Fn(Watcher) -> bool) {
-        let mut woken = Vec::new();
-        self.watchers.lock().retain(|(watcher, waker)| {
-            woken.extend(which(*watcher).then(|| waker.clone()));
-            !which(*watcher)
-        });
-        woken.into_iter().for_each(Waker::wake);
+        let mut watchers = self.watchers.lock();
+        let woken: SmallVec<_>;
+        (woken, *watchers) = mem::take(&mut *watchers).into_iter().partition(|it| which(it.0));
+        drop(watchers);
+        woken.into_iter().for_each(|(_, waker)| waker.wake());
     }
 
     /// Sets or removes a watcher's waker.

@@ -9,7 +9,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 use tower_lock::{
-    Error, Locker, Wait,
+    Batch, Error, Locker, Wait,
     store::Action::{Queue, Renew, Withdraw},
 };
 
@@ -101,6 +101,29 @@ async fn a_lone_caller_that_comes_straight_back_goes_on_for_one_round_trip() {
     assert!(late.iter().all(|holds| (9..=11).contains(holds)), "{turns:?}");
     sleep(ms(50)).await;
     world.assert_idle().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_first_caller_back_does_not_get_a_batch_to_itself() {
+    let (world, sizes) = (World::with_round_trip(ms(10)), Arc::new(Mutex::new(Vec::new())));
+    let mut callers = JoinSet::<()>::new();
+    for _ in 0..3 {
+        let sizes = sizes.clone();
+        let batched = world.locker().batched("k", async move |_, _: u8, items: Batch<()>| {
+            sizes.lock().unwrap().push(items.len());
+            Ok::<_, Error>(items)
+        });
+        for batched in vec![batched; 8] {
+            callers.spawn(async move {
+                loop {
+                    batched.submit(0, ()).await.unwrap();
+                }
+            });
+        }
+    }
+    sleep(secs(1)).await;
+    let sizes = sizes.lock().unwrap();
+    assert!(sizes.len() > 40 && sizes.iter().all(|&size| size == 8), "{sizes:?}");
 }
 
 /// Queues 100 sets of a hot key and a free one, which take no time once they have both.

@@ -1,9 +1,14 @@
 //! `LockByLayer`.
 
+use std::{
+    task::{Context, Poll},
+    time::Duration,
+};
+
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 use tower::{BoxError, Layer, Service, ServiceBuilder, ServiceExt, service_fn};
-use tower_lock::{Acquire, Error, Hold, LockByLayer};
+use tower_lock::{Acquire, Error, Hold, Lease, LockByLayer};
 
 use crate::{probe::Probe, slow_releases::SlowReleases, *};
 
@@ -85,6 +90,29 @@ async fn waiters_reserve_nothing_of_the_inner_service() {
     assert!(futures_util::poll!(&mut waiter).is_pending());
     let began = Instant::now();
     assert_eq!((service.oneshot(8).await.unwrap(), began.elapsed()), (8, secs(0)));
+}
+
+#[tokio::test]
+async fn a_service_that_blocks_past_the_lease_while_it_gets_ready_is_not_called() {
+    #[derive(Clone)]
+    struct Slow;
+    impl Service<u64> for Slow {
+        type Response = ();
+        type Error = Error;
+        type Future = std::future::Ready<Result<(), Error>>;
+
+        fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
+            std::thread::sleep(Duration::from_millis(250));
+            Poll::Ready(Ok(()))
+        }
+
+        fn call(&mut self, _: u64) -> Self::Future {
+            panic!("it was called with no lock")
+        }
+    }
+    let (locker, lease) = (Locker::memory(), Lease::fixed(Duration::from_millis(200)));
+    let layer = LockByLayer::new(move |order: &u64| locker.lock(("order", order)).lease(lease));
+    assert!(matches!(layer.layer(Slow).oneshot(7).await, Err(Error::Lost)));
 }
 
 #[tokio::test(start_paused = true)]

@@ -28,13 +28,18 @@ pub(super) async fn serve<Id, T, R: 'static, E: 'static, Fut>(
         entries.into_iter().map(|Entry { item, reply }| (item, reply)).unzip();
     let batch = Batch::new(items);
     let origin = batch.origin();
+    let shared = (replies.len() > 1).then(|| guard.hold());
     let run = guard.run(|hold| function(hold, id, batch)).map(|returned| {
         let results = returned.map_err(|_| BatchError::Lost)?;
         let results = results.map_err(|error| BatchError::Failed(Arc::new(error)))?;
         assert!(results.origin() == origin, "a function must return the batch that it was given");
         Ok(results.into_values())
     });
-    match AssertUnwindSafe(run).catch_unwind().await.unwrap_or(Err(BatchError::Panicked)) {
+    let outcome = AssertUnwindSafe(run).catch_unwind().await;
+    if let Some(hold) = shared {
+        hold.locker().engine().change(|table| table.forbid_resuming(&hold.held_keys()[0].name));
+    }
+    match outcome.unwrap_or(Err(BatchError::Panicked)) {
         Ok(results) => zip(replies, results).for_each(|(to, result)| _ = to.send(Ok(result))),
         Err(error) => replies.into_iter().for_each(|to| _ = to.send(Err(error.clone()))),
     }

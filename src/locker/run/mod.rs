@@ -167,16 +167,16 @@ pub(crate) struct Ending {
 }
 
 impl<W: Work> Run<W, W::Output> {
-    /// The caller has just seen that the lock is held.
     fn poll_start(&mut self, mut guard: Guard, cx: &mut Context<'_>) -> Poll<Concluded<W::Output>> {
         match self.work.as_mut().expect("the work has not started").poll_ready(cx) {
-            Poll::Ready(Ok(())) => {}
+            // Getting ready may have blocked, and some work acts as it is made.
+            Poll::Ready(Ok(())) if guard.is_held() => {}
             Poll::Ready(Err(output)) => return Poll::Ready(Ok((output, Some(guard)))),
             Poll::Pending if guard.poll_lost(cx).is_pending() => {
                 self.state = State::Readying(guard);
                 return Poll::Pending;
             }
-            Poll::Pending => return Poll::Ready(Err(Error::Lost)),
+            _ => return Poll::Ready(Err(Error::Lost)),
         }
         let work = self.work.take().expect("the work has not started");
         let work = scope::enter(&guard, Purpose::Serve, || work.start(&guard));
@@ -203,8 +203,8 @@ impl<W: Work<Output = T>, T> Future for Run<W, T> {
                     this.poll_start(guard, cx)
                 }
                 State::Readying(_) => match mem::replace(&mut this.state, State::Done) {
-                    State::Readying(guard) if guard.is_held() => this.poll_start(guard, cx),
-                    _ => Poll::Ready(Err(Error::Lost)),
+                    State::Readying(guard) => this.poll_start(guard, cx),
+                    _ => unreachable!("it was readying"),
                 },
                 State::Running(running) => running.poll_unpin(cx),
                 // A failed release changes nothing about work that was done under the lock.

@@ -52,6 +52,7 @@ pub(super) struct Queue {
 pub(super) struct Queues {
     all: Arena<QueueIndex, Queue>,
     by_name: HashTable<QueueIndex>,
+    /// Clients choose the names, so its seed is random, and nothing shows a hash or their order.
     hasher: DefaultHashBuilder,
     marked: VecDeque<QueueIndex>,
     /// Private queues that wait for a withdrawal, each after its common queue.
@@ -168,7 +169,7 @@ impl Queues {
     pub fn surroundings(&self, queue: QueueIndex, store_queues: bool) -> Surroundings {
         let (waiters, common) = (&self.all[queue].waiters, &self.all[self.common_of(queue)]);
         let front = waiters.front().map(|front| front.patience);
-        let placement = match waiters.most_patient().map(|it| it.patience) {
+        let placement = match waiters.iter().next().map(|it| it.patience) {
             None | Some(Patience::GivesUp) => Placement::LastTry,
             Some(_) if !store_queues => Placement::Poll,
             Some(Patience::Waits | Patience::Probes { is_lowest: true }) => Placement::Queue,

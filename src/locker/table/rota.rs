@@ -128,6 +128,7 @@ impl Table {
         self.release(claim, None);
         // So that the claim is withdrawn, and not passed on to this instance's next turn.
         self.catch_up();
+        self.forbid_resuming(&self.rota.name.clone());
         let (joined, mut members) = (self.rota.members.len(), self.take_members());
         let is_poor = joined - members.len() < GOOD_TURN;
         self.rota.poor_turns = if is_poor { self.rota.poor_turns + 1 } else { 0 };

@@ -51,8 +51,8 @@ impl Table {
 
     /// Lets a caller that comes straight back go on with the turn whose release has not left yet.
     ///
-    /// The hand-off cost the key a round trip, so the turn may use as long again. The other
-    /// instances then wait at most twice as long, and the key is no longer idle most of the time.
+    /// The hand-off cost the key a round trip, so holds may begin for as long again. The key is
+    /// then no longer idle most of the time, and each other instance waits a round trip more.
     fn resume_turn(&mut self, queue: QueueIndex) {
         let Some(front) = self.queues[queue].waiters.front().map(|it| it.request) else { return };
         let leaving = self.queues[queue].take_leaving();
@@ -60,6 +60,13 @@ impl Table {
         let (asked, now) = (self.requests[front].options, self.now);
         let within = self.health.round_trip();
         self.change_claim(index, |claim| claim.resume(&asked, within, now));
+    }
+
+    /// Makes the release of this key final, if one is about to be sent.
+    pub fn forbid_resuming(&mut self, name: &str) {
+        if let Some(queue) = self.queues.find(name) {
+            self.queues[queue].take_leaving();
+        }
     }
 
     /// Lets in whoever the claim has room for, and withdraws it if that is nobody.

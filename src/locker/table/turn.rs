@@ -29,6 +29,8 @@ pub(super) enum Length {
     Uncontested,
     /// It follows a turn of this instance, and no other instance was in line.
     Alone,
+    /// A contested one that had ended. It takes only those that can enter as it resumes.
+    Resumed,
 }
 
 /// A writer is inside alone, and no two holds get the same fence.
@@ -70,12 +72,8 @@ impl Turn {
         self.grant
     }
 
-    pub fn began_at(&self) -> Moment {
-        self.began_at
-    }
-
     pub fn is_contested(&self) -> bool {
-        self.length == Length::Contested
+        matches!(self.length, Length::Contested | Length::Resumed)
     }
 
     pub fn holders(&self) -> u32 {
@@ -119,6 +117,13 @@ impl Turn {
         self.stays_until.filter(|_| self.inside == Inside::Nobody).map(|it| it.min(self.ends_at()))
     }
 
+    /// Opens the turn again, unless it is as old as `limit` or has run its course.
+    pub fn resume(&mut self, limit: Duration, now: Moment) -> bool {
+        self.length = Length::Resumed;
+        self.is_opening = now < self.began_at + limit.min(SHORT_TURN) && self.has_fence_left();
+        self.is_opening
+    }
+
     pub fn finish_opening(&mut self) {
         self.is_opening = false;
     }
@@ -154,11 +159,15 @@ impl Turn {
         left.div_duration_f64(usual) as usize
     }
 
+    fn has_fence_left(&self) -> bool {
+        u64::from(self.served) < FENCES_PER_GRANT
+    }
+
     fn ends_at(&self) -> Moment {
         self.began_at
             + match self.length {
-                _ if u64::from(self.served) >= FENCES_PER_GRANT => Duration::ZERO,
-                Length::OneEntry => Duration::ZERO,
+                _ if !self.has_fence_left() => Duration::ZERO,
+                Length::OneEntry | Length::Resumed => Duration::ZERO,
                 Length::Contested if self.served >= FEW_HOLDS => SHORT_TURN,
                 Length::Contested | Length::Uncontested => LONG_TURN,
                 Length::Alone => LONE_TURN,

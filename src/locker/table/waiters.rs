@@ -111,12 +111,6 @@ impl Waiters {
         self.front.iter().filter(|front| !front.waits()).chain(behind)
     }
 
-    /// The first who waits, or else the first who tries.
-    pub fn most_patient(&self) -> Option<&Waiter> {
-        let behind = || self.behind.as_ref()?.waiting.values().next();
-        self.front().filter(|front| front.waits()).or_else(behind).or(self.front())
-    }
-
     /// Everyone, those who wait first.
     pub fn iter(&self) -> impl Iterator<Item = &Waiter> {
         self.waiting().chain(self.trying())

@@ -9,7 +9,8 @@
 //! 3. Holders read the term's end against the clock themselves, through [`Validity`]. Only a reply
 //!    about the same grant moves it, and a lapse is final.
 //! 4. The claim is withdrawn only when its last holder has left, also after a loss. It can
-//!    [resume](OwnClaim::resume) only while nothing has been sent or heard since.
+//!    [resume](OwnClaim::resume), again with half a lease to come, only while nothing has been sent
+//!    or heard since.
 //! 5. A withdrawal waits for the reply to the placing, so that it cannot overtake it, and a claim
 //!    that is placed anew gets a new id, so that nothing late can be taken for news of it.
 
@@ -62,7 +63,8 @@ enum Phase {
         holders: u32,
         ending: Ending,
     },
-    /// Becomes `Gone` when the store has acknowledged that, or the lease has run out anyway.
+    /// Becomes `Gone` when the store has acknowledged that, or the lease has run out anyway. Until
+    /// it is sent, it may become `Granted` again.
     Parting(Parting),
     Gone,
 }
@@ -265,11 +267,7 @@ impl OwnClaim {
                     return self.lose(loss, now);
                 }
                 let is_overdue = granted.take_overdue(now);
-                if self.readers_share_at().is_some_and(|at| at <= now) {
-                    self.downgrade();
-                } else if self.holders() == 0 {
-                    self.finish_admitting(None, Duration::ZERO, now);
-                }
+                self.finish_admitting(None, Duration::ZERO, now);
                 is_overdue.then_some(News::LongHold)
             }
             Phase::Parting(parting) => {
@@ -315,7 +313,9 @@ impl OwnClaim {
         }
         if granted.turn.holders() == 0 {
             let id = granted.id();
-            let may_resume = granted.turn.is_contested() && next.is_none() && self.due != Due::Now;
+            let is_beyond_doubt = self.due != Due::Now && self.failures == 0;
+            let is_contested = granted.turn.is_contested() && self.mode == Mode::Exclusive;
+            let may_resume = is_beyond_doubt && is_contested && next.is_none();
             match granted.ending() {
                 Ending::Withdraw if may_resume => self.withdraw_for_now(patience, now),
                 Ending::Withdraw => self.withdraw(patience, now),
@@ -393,8 +393,8 @@ impl OwnClaim {
     /// would admit this request. Otherwise the withdrawal is final.
     pub fn resume(&mut self, asked: &Options, within: Duration, now: Moment) {
         if let Phase::Parting(parting) = &mut self.phase
-            && let Some(granted) = parting.take_unsent()
-            && now < granted.turn.began_at() + within
+            && let Some(mut granted) = parting.take_unsent()
+            && granted.turn.resume(within, now)
             && self.would_admit(&granted, asked, now)
         {
             self.due = granted.next_renewal(&self.lease);

@@ -34,7 +34,7 @@ pub(super) struct Answer<E> {
 }
 
 impl<S, B: http_body::Body + 'static> Call<S, B> {
-    pub fn into_request(self: Box<Self>) -> (S, Request<B>) {
+    pub fn into_request(self) -> (S, Request<B>) {
         (self.inner, Request::from_parts(self.head, self.body.into_body()))
     }
 }

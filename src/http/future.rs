@@ -98,7 +98,7 @@ where
                             let run = Run::new(config.acquire(keys, &call.head), call);
                             State::Locked { run: run.ending(config.ending), closes_if_lost }
                         }
-                        Err(refusal) => State::refusing(config, call, refusal),
+                        Err(refusal) => State::refusing(config, *call, refusal),
                     }
                 }
                 StateProjection::Locked { run, closes_if_lost } => {
@@ -117,7 +117,7 @@ where
                         }
                         return Poll::Ready(Ok(response));
                     };
-                    State::refusing(config, call, refusal)
+                    State::refusing(config, *call, refusal)
                 }
                 StateProjection::Passing { call } => {
                     ready!(call.as_mut().expect(POLLED_AGAIN).inner.poll_ready(cx))?;
@@ -135,7 +135,7 @@ where
 }
 
 impl<S, B: http_body::Body + 'static, F, E> State<S, B, F, E> {
-    fn refusing(config: &Config, call: Box<Call<S, B>>, refusal: Refusal) -> Self {
+    fn refusing(config: &Config, call: Call<S, B>, refusal: Refusal) -> Self {
         let body_failed = refusal.cause().is_failure_of_body();
         let response = config.respond(refusal.answering(&call.head));
         let answer = early::answer_early(call.into_request().1, response);

@@ -13,6 +13,7 @@ use crate::{
     row::Row,
     run::{
         Entry,
+        contender::Contender::{Layer, Mutex},
         load::{Load, Work},
         stores::{Link, MissingFeature, Store},
     },
@@ -45,15 +46,18 @@ pub fn holds(row: &mut Row, holds: usize) -> Result<(), MissingFeature> {
 }
 
 pub fn waiters(row: &mut Row, waiters: usize) -> Result<(), MissingFeature> {
-    let entries = [100, waiters].map(|clients| {
+    let sizes = [(Layer, 100), (Layer, waiters), (Mutex, 100), (Mutex, waiters)];
+    let entries = sizes.map(|(contender, clients)| {
         let load = Load { instances: 1, clients, ..Load::hot(Work::Nothing) };
         let name = format!("{} waiters", count(clients as f64));
-        Entry::ours(Store::Redis, Link::Network, load).variant(name)
+        Entry::ours(Store::Redis, Link::Network, load).rival(contender).variant(name)
     });
-    let [few, many] = entries.clone().map(|entry| entry.name);
+    let [few, many, few_on_mutex, many_on_mutex] = entries.clone().map(|entry| entry.name);
     let all = row.compare(3.0, entries)?;
     let cost = all.speed(Named(&few), Named(&many));
     row.target("Time per hand-off ÷ that with 100 waiters", cost, AtMost(1.25));
+    let floor = all.speed(Named(&few_on_mutex), Named(&many_on_mutex));
+    row.target("The same for a tokio Mutex", floor, Goal::None);
 
     let site = row.stores.site(Store::Redis, Link::Network)?;
     let mut table = Table::new(&["Waiters behind another instance", "Store operations/s"]);

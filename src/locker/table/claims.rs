@@ -34,7 +34,7 @@ pub(super) struct Slot {
     pub claim: OwnClaim,
     pub queue: QueueIndex,
     /// Hears when the claim has been withdrawn, or passed on.
-    pub confirm: Option<Confirm>,
+    pub confirm: Option<Box<Confirm>>,
     listing: Option<(Urgency, u32)>,
 }
 

@@ -227,7 +227,7 @@ impl Table {
     /// Answers whoever waits for this claim's release.
     pub(super) fn confirm_release(&mut self, index: ClaimIndex, failure: Option<StoreError>) {
         if let Some(confirm) = self.claims[index].confirm.take() {
-            self.effects.confirmations.push((confirm, failure));
+            self.effects.confirmations.push((*confirm, failure));
         }
     }
 }

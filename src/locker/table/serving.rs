@@ -17,7 +17,7 @@ impl Table {
     pub fn release(&mut self, index: ClaimIndex, confirm: Option<Confirm>) {
         if confirm.is_some() {
             self.confirm_release(index, None);
-            self.claims[index].confirm = confirm;
+            self.claims[index].confirm = confirm.map(Box::new);
             self.claims[index].claim.stay_until(self.now);
         }
         if self.claims[index].claim.role() == Role::Partial {

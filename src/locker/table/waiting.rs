@@ -203,7 +203,7 @@ impl Table {
                 && (slot.claim.turn().is_some() || slot.claim.asking().is_some())
             {
                 let (confirm, release) = oneshot::channel();
-                slot.confirm = Some(confirm);
+                slot.confirm = Some(Box::new(confirm));
                 releases.push(release);
             }
         }

@@ -67,7 +67,12 @@ let unstocked = [];
 async function stockEmptyShelf() {
   if (shop?.total === 0) unstocked = [...OPENING];
   if (!unstocked.length) return;
-  while (unstocked.length && (await startSale(unstocked[0][0], 10, unstocked[0][1])).answer) unstocked.shift();
+  for (; unstocked.length; unstocked.shift()) {
+    // Someone else may have started its sale since the shelf was empty.
+    const [id, name] = unstocked[0];
+    const found = await call("GET", `/products/${id}`);
+    if (!(found.status === 404 ? await startSale(id, 10, name) : found).answer) break;
+  }
   await refresh();
 }
 

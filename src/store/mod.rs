@@ -13,6 +13,7 @@
 //! | `RedisStore`, `RedlockStore`, `PostgresStore`, `MySqlStore`, `EtcdStore`, `ZooKeeperStore` | Your own pool, or a setting that no URL has. Each needs its cargo feature. |
 //! | [`Credentials`], [`Login`] | Passwords and tokens that rotate |
 //! | [`Inspection`], [`Holder`], [`InstanceId`], [`Mode`] | Who holds a key, and how |
+//! | [`KeyReport`], [`HolderReport`], [`Page`] | What `Locker::describe` and `Locker::list` return |
 //! | [`StoreError`] | Why a store is unavailable |
 //!
 //! # Writing a store

@@ -24,8 +24,9 @@ use crate::{
 
 const SAMPLE_EVERY: Duration = Duration::from_millis(250);
 const SAMPLES_BETWEEN_CUTS: usize = 8;
-/// More than a lease, after which even a key whose release was lost is gone.
-const TIME_TO_DRAIN: Duration = Duration::from_secs(12);
+/// More than a lease, after which even a key whose release was lost is gone, and more than the 20 s
+/// for which Redis keeps an instance's name.
+const TIME_TO_DRAIN: Duration = Duration::from_secs(25);
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub struct Sample {

@@ -210,8 +210,13 @@ impl Reserved {
         let reply = self.renew(lease.length()).await?;
         let name = self.name();
         let (access, now) = engine.change(|table| {
-            (table.borrow(&name, self.key.resource(), self.id, lease, sent_at, reply), table.now())
-        });
+            // It is spent, though the store has not heard of that yet.
+            if table.is_withdrawing(self.id) {
+                return Err(Error::StaleToken);
+            }
+            let access = table.borrow(&name, self.key.resource(), self.id, lease, sent_at, reply);
+            Ok((access, table.now()))
+        })?;
         let too_slow = || StoreError::transient("it answers slower than the lease");
         let held =
             HeldKey::new(name, self.key.clone(), Mode::Exclusive, access.ok_or_else(too_slow)?);

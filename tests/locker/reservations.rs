@@ -137,8 +137,12 @@ async fn a_payment_just_before_a_long_outage_is_reported_and_its_token_is_spent_
     assert!(matches!(seats.confirm(1, &token, pay_as_the_store_fails).await, Ok(Ok("receipt"))));
     sleep(secs(30)).await;
     world.store.set_down(false);
-    sleep(secs(2)).await;
-    assert!(matches!(seats.confirm(1, &token, pay).await, Err(Error::StaleToken)));
+    // First before the store has heard that it is spent, and then after.
+    for _ in 0..2 {
+        assert!(matches!(seats.confirm(1, &token, pay).await, Err(Error::StaleToken)));
+        sleep(secs(2)).await;
+    }
+    world.assert_idle().await;
 }
 
 #[tokio::test(start_paused = true)]

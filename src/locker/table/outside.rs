@@ -30,7 +30,14 @@ impl Table {
 
     /// Withdraws a claim that the store may or may not have.
     pub fn disown(&mut self, name: &SmolStr, resource: &'static str, id: ClaimId, lease: Lease) {
-        self.add_outside_claim(name, resource, OwnClaim::unwanted(id, lease, self.now));
+        if !self.is_withdrawing(id) {
+            self.add_outside_claim(name, resource, OwnClaim::unwanted(id, lease, self.now));
+        }
+    }
+
+    /// Such a claim must not be borrowed: a second with its id would get the first one's replies.
+    pub fn is_withdrawing(&self, id: ClaimId) -> bool {
+        self.claims.find(id).is_some_and(|index| self.claims[index].claim.is_withdrawing())
     }
 
     /// Whether a withdrawal of this key is unanswered.

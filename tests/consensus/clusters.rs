@@ -6,7 +6,7 @@ use tower_lock::store::Action;
 
 use crate::{
     backend::{Backend, leader},
-    instance::{Instance, grant_in, with_action},
+    instance::{Instance, grant_in, with},
 };
 
 on_both! {
@@ -25,7 +25,7 @@ async fn a_member_without_a_quorum_confirms_nothing<B: Backend>() {
         let (claim, grant) = holder.take(&format!("held {as_leader}")).await;
 
         others().for_each(|member| member.freeze());
-        let (renewal, new) = ([with_action(&claim, Action::Renew)], [newcomer.queue("free")]);
+        let (renewal, new) = ([with(Action::Renew, &claim)], [newcomer.queue("free")]);
         let replies = tokio::join!(holder.send_once(&renewal), newcomer.send_once(&new));
         assert_eq!(replies, (None, None), "confirmed alone, as leader: {as_leader}");
 

@@ -7,7 +7,7 @@ use tower_lock::store::{Action, MAX_NAME_LEN, Mode, Op, Reply, Signal, Store};
 
 use crate::{
     backend::Backend,
-    instance::{Instance, grant_in, with_action},
+    instance::{Instance, grant_in, with},
     support::{
         process::eventually,
         proxy::{Direction, Fault, Proxy},
@@ -69,7 +69,7 @@ async fn an_operation_whose_reply_was_lost_is_repeated_at_no_harm<B: Backend>() 
     assert_eq!(b.claims("key").await, (2, 0), "the repeat made a second claim");
 
     for (claim, left) in [(second, 1), (reader, 0)] {
-        let withdrawal = with_action(&claim, Action::Withdraw);
+        let withdrawal = with(Action::Withdraw, &claim);
         lose_reply(&a, &proxy, &withdrawal, async || b.claims("key").await == (left, 0)).await;
         a.send(&withdrawal).await;
     }
@@ -221,7 +221,7 @@ async fn contended_keys_share_a_connection_and_leave_nothing_behind<B: Backend>(
     let claims =
         |one: &Instance| (0..KEYS).map(|key| one.queue(&key.to_string())).collect::<Vec<_>>();
     let withdrawals =
-        |ops: &[Op]| ops.iter().map(|op| with_action(op, Action::Withdraw)).collect::<Vec<_>>();
+        |ops: &[Op]| ops.iter().map(|op| with(Action::Withdraw, op)).collect::<Vec<_>>();
     let (held, waiting) = (claims(&holder), [claims(&waiter), claims(&waiter)].concat());
 
     holder.send_all(&held).await;
@@ -294,10 +294,10 @@ async fn a_full_zookeeper_session_refuses_new_claims_and_serves_the_rest() {
     let extra = instance.queue("one more");
     let batch = [
         extra.clone(),
-        with_action(&claims[0], Action::Renew),
+        with(Action::Renew, &claims[0]),
         claims[1].clone(),
-        with_action(&claims[2], Action::Withdraw),
-        with_action(&claims[3], Action::Withdraw),
+        with(Action::Withdraw, &claims[2]),
+        with(Action::Withdraw, &claims[3]),
     ];
     let replies = instance.store.apply(&batch).await.unwrap();
     let [Err(full), Ok(Reply::Granted { .. }), Ok(Reply::Granted { .. }), Ok(_), Ok(_)] =

@@ -6,6 +6,7 @@ use futures_util::FutureExt;
 use tokio::{sync::mpsc::UnboundedReceiver, time::timeout};
 use tower_lock::store::{Action, ClaimId, InstanceId, Listener, Mode, Op, Reply, Signal, Store};
 
+pub use crate::support::op::with;
 use crate::{backend::Backend, support::process::eventually};
 
 /// Outlasts the wait for any condition, so that expiry cannot pass for something else.
@@ -76,11 +77,11 @@ impl Instance {
     }
 
     pub async fn renew(&self, op: &Op) -> Reply {
-        self.send(&with_action(op, Action::Renew)).await
+        self.send(&with(Action::Renew, op)).await
     }
 
     pub async fn withdraw(&self, op: &Op) {
-        self.send(&with_action(op, Action::Withdraw)).await;
+        self.send(&with(Action::Withdraw, op)).await;
     }
 
     /// How many claims on the key are granted, and how many wait.
@@ -93,10 +94,6 @@ impl Instance {
         let what = format!("{name} has {claims:?} granted and waiting claims");
         eventually(&what, async || self.claims(name).await == claims).await;
     }
-}
-
-pub fn with_action(op: &Op, action: Action) -> Op {
-    Op::new(action, op.name(), op.claim, op.mode, op.lease)
 }
 
 pub fn grant_in(reply: Reply) -> Option<u64> {

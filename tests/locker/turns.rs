@@ -38,15 +38,20 @@ async fn waiters_enter_in_order_under_rising_fences_and_share_claims() {
     world.assert_idle().await;
 }
 
+/// Queues requests for `k`, each of which holds it for a millisecond.
+fn crowd(locker: &Locker, size: usize) -> JoinSet<()> {
+    let requests = (0..size).map(|_| locker.lock("k")).map(|request| async {
+        let _guard = request.await;
+        sleep(ms(1)).await;
+    });
+    requests.collect()
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_crowded_instance_does_not_starve_another() {
     let world = World::default();
     let (crowded, other) = (world.locker(), world.locker());
-    let crowd = (0..500).map(|_| crowded.lock("k")).map(|request| async {
-        let _guard = request.await;
-        sleep(ms(1)).await;
-    });
-    let _crowd: JoinSet<_> = crowd.collect();
+    let _crowd = crowd(&crowded, 500);
     sleep(ms(3)).await;
     for _ in 0..10 {
         let start = Instant::now();
@@ -59,11 +64,7 @@ async fn a_crowded_instance_does_not_starve_another() {
 async fn a_turn_that_nobody_waits_for_is_longer_and_a_newcomer_sits_out_only_one() {
     let world = World::default();
     let (crowded, other) = (world.locker(), world.locker());
-    let crowd = (0..2000).map(|_| crowded.lock("k")).map(|request| async {
-        let _guard = request.await;
-        sleep(ms(1)).await;
-    });
-    let _crowd: JoinSet<_> = crowd.collect();
+    let _crowd = crowd(&crowded, 2000);
     sleep(ms(50)).await;
     world.batches();
     sleep(ms(510)).await;

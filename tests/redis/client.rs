@@ -15,6 +15,7 @@ use tower_lock::{
     },
 };
 
+pub use crate::support::op::with;
 use crate::support::process::{PATIENCE, eventually};
 
 /// A lease that no test waits out.
@@ -116,12 +117,6 @@ impl Signals {
             }
         }
     }
-}
-
-pub fn with(action: Action, op: &Op) -> Op {
-    let mut op = op.clone();
-    op.action = action;
-    op
 }
 
 pub fn is_granted(reply: &Result<Reply, StoreError>) -> bool {

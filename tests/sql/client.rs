@@ -8,6 +8,7 @@ use tower_lock::store::{
     Store,
 };
 
+pub use crate::support::op::with;
 use crate::support::process::PATIENCE;
 
 /// Outlasts every wait in a test, so that expiry cannot pass for anything else.
@@ -61,12 +62,6 @@ impl Signals {
     pub async fn next(&mut self) -> Signal {
         timeout(PATIENCE, self.0.recv()).await.expect("a signal comes").expect("the store listens")
     }
-}
-
-pub fn with(action: Action, claim: &Op) -> Op {
-    let mut op = claim.clone();
-    op.action = action;
-    op
 }
 
 #[track_caller]

@@ -5,6 +5,7 @@ pub mod balancer;
 pub mod chaos;
 #[cfg(feature = "etcd")]
 pub mod etcd;
+pub mod op;
 pub mod process;
 pub mod proxy;
 pub mod redis;

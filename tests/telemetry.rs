@@ -1,7 +1,7 @@
 //! Metrics and logs. A test binary of its own, since `tracing` remembers across threads that nobody
 //! was listening to a log line.
 
-use std::{fs, time::Duration};
+use std::{assert_matches, fs, time::Duration};
 
 use futures_util::FutureExt;
 use metrics_exporter_prometheus::PrometheusBuilder;
@@ -108,7 +108,7 @@ async fn a_crowded_key_is_named_in_one_warning_every_ten_seconds() {
     assert_eq!((logged(&format!("a lock has a long queue {fields}1000")), logged("WARN")), (1, 1));
 
     for _ in 0..25 {
-        assert!(matches!(locker.lock(("product", "7\n")).await, Err(Error::Overloaded)));
+        assert_matches!(locker.lock(("product", "7\n")).await, Err(Error::Overloaded));
         sleep(SECOND).await;
     }
     assert_eq!((logged(&format!("a lock refuses requests {fields}")), logged("WARN")), (2, 3));

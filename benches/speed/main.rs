@@ -2,7 +2,6 @@
 //!
 //! `groups` says what is measured, `row` and `run` measure it, `peers` holds the other locks,
 //! `scenarios` holds what needs a process of its own, and `report` prints and publishes.
-#![allow(clippy::incompatible_msrv, reason = "only the library has to build on the oldest Rust")]
 
 mod bench;
 mod child;

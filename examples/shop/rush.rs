@@ -16,7 +16,7 @@ use tower_lock::Cause;
 
 use crate::{books::Tally, cart::Receipt};
 
-const ANSWER_TIME_LIMIT: Duration = Duration::from_secs(60);
+const ANSWER_TIME_LIMIT: Duration = Duration::from_mins(1);
 const MAX_ANSWER_LEN: usize = 64 * 1024;
 
 /// A running shop.

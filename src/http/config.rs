@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{Acquire, Hold, Key, Locker, Mode, Options, locker::run::Ending};
 
-type Keys = SmallVec<[Key; 1]>;
+type Keys = SmallVec<Key, 1>;
 type ExactName = dyn Fn(&str, &str) -> String + Send + Sync;
 type OnRefusal = dyn Fn(&Refusal) -> Response<Body> + Send + Sync;
 

@@ -22,7 +22,7 @@ use super::{
 use crate::{locker::run::scope, store::Mode};
 
 /// Keys, each with its name in the store.
-pub(super) type Wanted = SmallVec<[(SmolStr, Key); 1]>;
+pub(super) type Wanted = SmallVec<(SmolStr, Key), 1>;
 
 /// A request for a lock. Adjust it, then [`run`](Self::run) work under it, or await it for a
 /// [`Guard`].

@@ -10,7 +10,7 @@ use std::{
 use tokio::time::Instant;
 
 /// Longer spans count as this one, so that adding them to a moment cannot overflow.
-pub(super) const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
+pub(super) const FOREVER: Duration = Duration::from_hours(30 * 365 * 24);
 
 /// Reads the time for one locker. Moments of different clocks cannot be compared.
 #[derive(Clone, Copy, Debug)]
@@ -43,21 +43,22 @@ impl Clock {
     }
 }
 
-#[cfg(any(target_os = "linux", target_os = "android", target_vendor = "apple"))]
 fn uptime() -> Duration {
-    use rustix::time::{ClockId, clock_gettime};
-    // The standard library's clock stops in suspend on these systems.
-    #[cfg(not(target_vendor = "apple"))]
-    let time = clock_gettime(ClockId::Boottime);
-    #[cfg(target_vendor = "apple")]
-    let time = clock_gettime(ClockId::Monotonic);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
-}
-
-#[cfg(not(any(target_os = "linux", target_os = "android", target_vendor = "apple")))]
-fn uptime() -> Duration {
-    static START: std::sync::OnceLock<std::time::Instant> = std::sync::OnceLock::new();
-    START.get_or_init(std::time::Instant::now).elapsed()
+    cfg_select! {
+        // The standard library's clock stops in suspend on these systems.
+        any(target_os = "linux", target_os = "android", target_vendor = "apple") => {
+            use rustix::time::{ClockId, clock_gettime};
+            let time = clock_gettime(cfg_select! {
+                target_vendor = "apple" => ClockId::Monotonic,
+                _ => ClockId::Boottime,
+            });
+            Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+        }
+        _ => {
+            static START: std::sync::OnceLock<std::time::Instant> = std::sync::OnceLock::new();
+            START.get_or_init(std::time::Instant::now).elapsed()
+        }
+    }
 }
 
 /// Whether the caller's runtime has its clock paused, which tokio does not say.

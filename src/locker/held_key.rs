@@ -13,7 +13,7 @@ use super::{
 };
 use crate::store::Mode;
 
-pub(super) type HeldKeys = SmallVec<[Arc<HeldKey>; 1]>;
+pub(super) type HeldKeys = SmallVec<Arc<HeldKey>, 1>;
 
 /// One key as one owner holds it. Each guard that entered or re-entered it counts as an entry.
 #[derive(Debug)]
@@ -42,7 +42,7 @@ impl HeldKey {
     /// Counts one more entry, unless the key has been released.
     pub fn reenter(&self) -> bool {
         let one_more = |entries: u32| (entries > 0).then_some(entries + 1);
-        self.entries.fetch_update(Ordering::AcqRel, Ordering::Acquire, one_more).is_ok()
+        self.entries.try_update(Ordering::AcqRel, Ordering::Acquire, one_more).is_ok()
     }
 
     pub fn downgrade(&self, table: &mut Table) {
@@ -62,7 +62,7 @@ impl HeldKey {
         mut confirm: impl FnMut() -> Option<Confirm>,
     ) -> Option<Moment> {
         let last_out = keys.iter().filter(|held| held.entries.fetch_sub(1, Ordering::AcqRel) == 1);
-        let claims: SmallVec<[ClaimIndex; 4]> =
+        let claims: SmallVec<ClaimIndex, 4> =
             last_out.filter_map(|held| held.access.claim).collect();
         (!claims.is_empty()).then(|| {
             locker.engine().change(|table| {

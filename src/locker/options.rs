@@ -118,7 +118,7 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub(super) const LONGEST: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+    pub(super) const LONGEST: Duration = Duration::from_hours(7 * 24);
 
     /// A lease that is renewed each third of its length, for as long as the hold lasts.
     pub fn renewing(length: Duration) -> Self {
@@ -126,7 +126,7 @@ impl Lease {
             length: short_millis(length),
             kept_after: 0,
             fixed: false,
-            max_hold: millis(length.max(Duration::from_secs(5 * 60))),
+            max_hold: millis(length.max(Duration::from_mins(5))),
             expected_hold: short_millis(length),
         }
     }

@@ -30,7 +30,7 @@ use crate::store::{Action, ClaimId, FENCES_PER_GRANT, InstanceId, Mode, Op, Repl
 /// # let locker = Locker::memory();
 /// # async fn sell(_fence: i64) -> Result<(), Error> { Ok(()) }
 /// let seats = locker.reservations("seat")?;
-/// let token = seats.reserve("B12", Duration::from_secs(600)).await?.token;
+/// let token = seats.reserve("B12", Duration::from_mins(10)).await?.token;
 ///
 /// seats.confirm("B12", &token, async |hold: Hold| sell(hold.fence()).await).await??;
 /// assert!(matches!(seats.release("B12", &token).await, Err(Error::StaleToken)));
@@ -220,7 +220,7 @@ impl Reserved {
         let too_slow = || StoreError::transient("it answers slower than the lease");
         let held =
             HeldKey::new(name, self.key.clone(), Mode::Exclusive, access.ok_or_else(too_slow)?);
-        let keys = HeldKeys::from_buf([Arc::new(held)]);
+        let keys = HeldKeys::from([Arc::new(held)]);
         Ok(Guard::new(Hold::new(self.locker.clone(), keys, Some(owner)), Some(now)))
     }
 

@@ -19,7 +19,7 @@ const LOST: u64 = 0;
 pub(super) struct Validity {
     /// A [`Moment`], or `LOST`.
     deadline: AtomicU64,
-    watchers: Mutex<SmallVec<[(Watcher, Waker); 1]>>,
+    watchers: Mutex<SmallVec<(Watcher, Waker), 1>>,
 }
 
 /// A guard or a future that waits for a loss. Both numbers are addresses, which tell them apart.
@@ -36,14 +36,14 @@ impl Validity {
 
     pub fn holds_at(&self, now: Moment) -> bool {
         let lapse = |deadline| (deadline <= now.0.get()).then_some(LOST);
-        self.deadline.fetch_update(Ordering::AcqRel, Ordering::Acquire, lapse).is_err()
+        self.deadline.try_update(Ordering::AcqRel, Ordering::Acquire, lapse).is_err()
     }
 
     /// Moves the deadline, unless the claim is already lost.
     pub fn move_to(&self, deadline: Moment) {
         let deadline = deadline.0.get();
         let moved = |old| (old != LOST && old != deadline).then_some(deadline);
-        let _ = self.deadline.fetch_update(Ordering::AcqRel, Ordering::Acquire, moved);
+        let _ = self.deadline.try_update(Ordering::AcqRel, Ordering::Acquire, moved);
     }
 
     /// Ends the validity. [`Self::announce`] then tells those who wait for that.
@@ -58,7 +58,7 @@ impl Validity {
     /// Wakes and forgets the watchers that `which` picks.
     pub fn wake(&self, which: impl Fn(Watcher) -> bool) {
         let mut watchers = self.watchers.lock();
-        let woken: SmallVec<_>;
+        let woken: SmallVec<_, _>;
         (woken, *watchers) = mem::take(&mut *watchers).into_iter().partition(|it| which(it.0));
         drop(watchers);
         woken.into_iter().for_each(|(_, waker)| waker.wake());

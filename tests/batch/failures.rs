@@ -1,6 +1,6 @@
 //! What goes wrong in a batch reaches all of its callers, and no others.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{assert_matches, convert::Infallible, sync::Arc};
 
 use tokio::time::sleep;
 use tower_lock::{Batch, BatchError, Error, Hold, Lease, Locker, Refusal};
@@ -27,7 +27,7 @@ async fn batch_with(item: u32) -> Vec<Answer> {
 #[tokio::test(start_paused = true)]
 async fn the_functions_error_reaches_each_caller_of_its_batch() {
     for answer in batch_with(FAILS).await {
-        assert!(matches!(&answer, Err(BatchError::Failed(error)) if **error == "no database"));
+        assert_matches!(&answer, Err(BatchError::Failed(error)) if **error == "no database");
         assert!(!answer.unwrap_err().is_outcome_unknown());
     }
 }
@@ -35,11 +35,11 @@ async fn the_functions_error_reaches_each_caller_of_its_batch() {
 #[tokio::test(start_paused = true)]
 async fn a_panic_leaves_the_outcome_unknown_and_frees_the_key() {
     for answer in batch_with(PANICS).await {
-        assert!(matches!(answer, Err(BatchError::Panicked)));
+        assert_matches!(answer, Err(BatchError::Panicked));
         assert!(answer.unwrap_err().is_outcome_unknown());
     }
     let lone = Rig::new(&Locker::memory()).batched.submit(KEY.1, PANICS).await;
-    assert!(matches!(lone, Err(BatchError::Panicked)));
+    assert_matches!(lone, Err(BatchError::Panicked));
 }
 
 #[tokio::test(start_paused = true)]
@@ -53,7 +53,7 @@ async fn a_lost_lock_cancels_the_function_and_leaves_the_outcome_unknown() {
     let next = rig.submit([3]).await;
 
     for answer in answers(callers).await {
-        assert!(matches!(answer, Err(BatchError::Lost)));
+        assert_matches!(answer, Err(BatchError::Lost));
         assert!(answer.unwrap_err().is_outcome_unknown());
     }
     assert_eq!(results(next).await, [30]);
@@ -70,7 +70,7 @@ async fn results_that_come_after_the_lock_ran_out_are_not_believed() {
         Ok::<_, Infallible>(items)
     });
     let answer = batched.lease(Lease::fixed(ms(200))).submit(KEY.1, ()).await;
-    assert!(matches!(answer, Err(BatchError::Lost)));
+    assert_matches!(answer, Err(BatchError::Lost));
 }
 
 #[tokio::test(start_paused = true)]
@@ -79,7 +79,7 @@ async fn a_function_cannot_answer_with_a_batch_of_its_own_making() {
         Ok::<_, Infallible>(Batch::detached(items.iter().rev().copied()))
     });
     let answers = tokio::join!(batched.submit(KEY.1, 1), batched.submit(KEY.1, 2));
-    assert!(matches!(answers, (Err(BatchError::Panicked), Err(BatchError::Panicked))));
+    assert_matches!(answers, (Err(BatchError::Panicked), Err(BatchError::Panicked)));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Who is in a batch, and how it stands to other holds.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{assert_matches, convert::Infallible, sync::Arc};
 
 use futures_util::{FutureExt, future::join_all};
 use parking_lot::Mutex;
@@ -80,8 +80,8 @@ async fn a_batch_excludes_every_other_hold_of_its_key() {
     let callers = Rig::new(&here).submit([1, 2]).await;
     sleep(ms(20)).await;
     for locker in [&here, &there] {
-        assert!(matches!(locker.try_lock(KEY).await, Err(Error::Busy)));
-        assert!(matches!(locker.try_lock(KEY).shared().await, Err(Error::Busy)));
+        assert_matches!(locker.try_lock(KEY).await, Err(Error::Busy));
+        assert_matches!(locker.try_lock(KEY).shared().await, Err(Error::Busy));
     }
     assert_eq!(results(callers).await, [10, 20]);
 }

@@ -1,5 +1,7 @@
 //! An item waits, leaves and is refused as any request is.
 
+use std::assert_matches;
+
 use tokio::time::{Instant, sleep};
 use tower_lock::{Batch, BatchError, Error, Locker, Settings, Wait};
 
@@ -53,7 +55,7 @@ async fn each_item_has_its_own_wait_which_does_not_count_its_batchs_time() {
     sleep(ms(50)).await;
     let late = rig.submit([2, 3]).await;
 
-    assert!(matches!(answers(early).await[..], [Err(BatchError::NotRun(Error::Busy))]));
+    assert_matches!(answers(early).await[..], [Err(BatchError::NotRun(Error::Busy))]);
     assert!((secs(1)..ms(1010)).contains(&start.elapsed()));
     drop(holder);
     assert_eq!(results(late).await, [20, 30]);
@@ -65,7 +67,7 @@ async fn an_item_that_never_waits_is_refused_while_a_batch_runs() {
     let mut rig = Rig::new(&Locker::memory());
     rig.batched = rig.batched.wait(Wait::NEVER);
     let answers = answers(rig.submit([1, 2]).await).await;
-    assert!(matches!(answers[..], [Ok(10), Err(BatchError::NotRun(Error::Busy))]));
+    assert_matches!(answers[..], [Ok(10), Err(BatchError::NotRun(Error::Busy))]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -76,8 +78,8 @@ async fn items_and_plain_requests_count_towards_the_same_limits_on_waiters() {
         let [first, second] = rig.submit([1, 2]).await;
         let _plain = queue(locker.lock(KEY)).await;
         let refused = rig.batched.submit(KEY.1, 3).await;
-        assert!(matches!(refused, Err(BatchError::NotRun(Error::Overloaded))));
-        assert!(matches!(locker.lock(KEY).await, Err(Error::Overloaded)));
+        assert_matches!(refused, Err(BatchError::NotRun(Error::Overloaded)));
+        assert_matches!(locker.lock(KEY).await, Err(Error::Overloaded));
         drop(holder);
         assert_eq!(results([first, second]).await, [10, 20]);
     }
@@ -89,7 +91,7 @@ async fn with_the_store_down_items_are_not_run() {
     let rig = Rig::new(&world.locker());
     world.store.set_down(true);
     for answer in answers(rig.submit([1, 2]).await).await {
-        assert!(matches!(answer, Err(BatchError::NotRun(Error::Unavailable(_)))));
+        assert_matches!(answer, Err(BatchError::NotRun(Error::Unavailable(_))));
     }
     assert!(rig.started().is_empty());
 }
@@ -107,7 +109,7 @@ async fn shutdown_refuses_the_waiting_items_and_waits_for_the_running_batch() {
     assert_eq!((rig.finished(), world.store.keys_in_use()), (1, 0));
     assert_eq!(results(running).await, [10, 20]);
     for answer in answers(waiting.into_iter().chain(rig.submit([4]).await)).await {
-        assert!(matches!(answer, Err(BatchError::NotRun(Error::ShuttingDown))));
+        assert_matches!(answer, Err(BatchError::NotRun(Error::ShuttingDown)));
     }
     assert_eq!(rig.started(), [[1, 2]]);
 }
@@ -117,7 +119,7 @@ async fn an_id_that_is_no_key_is_not_run() {
     let batched =
         Locker::memory().batched(KEY.0, async |_, _, _: Batch<()>| Err::<Batch<()>, _>(()));
     let answer = batched.submit("", ()).await;
-    assert!(matches!(answer, Err(BatchError::NotRun(Error::InvalidKey(_)))));
+    assert_matches!(answer, Err(BatchError::NotRun(Error::InvalidKey(_))));
 }
 
 #[tokio::test(start_paused = true)]
@@ -125,5 +127,5 @@ async fn an_item_whose_caller_holds_its_key_is_refused_at_once() {
     let locker = Locker::memory();
     let batched = Rig::new(&locker).batched;
     let answer = locker.lock(KEY).run(async move |_| batched.submit(KEY.1, 1).await).await.unwrap();
-    assert!(matches!(answer, Err(BatchError::NotRun(Error::HeldByCaller(_)))));
+    assert_matches!(answer, Err(BatchError::NotRun(Error::HeldByCaller(_))));
 }

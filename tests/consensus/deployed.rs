@@ -1,6 +1,7 @@
 //! Clusters as they are run: behind balancers, with quotas, tokens and other tenants.
 
 use std::{
+    assert_matches,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::SeqCst},
@@ -120,7 +121,7 @@ async fn zookeeper_hands_over_with_a_lease_that_outlasts_the_waiting_one() {
     let mut waiter = Instance::start::<ZooKeeperServer>(&server.url()).await;
     let (held, _) = holder.take("key").await;
     let claim = waiter.queue("key");
-    assert!(matches!(waiter.send(&claim).await, Reply::Waiting { .. }));
+    assert_matches!(waiter.send(&claim).await, Reply::Waiting { .. });
     holder.withdraw(&held).await;
 
     let signal = loop {
@@ -129,7 +130,7 @@ async fn zookeeper_hands_over_with_a_lease_that_outlasts_the_waiting_one() {
             signal => break signal,
         }
     };
-    assert!(matches!(signal, Signal::Leased { valid_for, .. } if valid_for.as_secs() >= 30));
+    assert_matches!(signal, Signal::Leased { valid_for, .. } if valid_for.as_secs() >= 30);
     sleep(claim.waiting_lease() * 2).await;
     assert_eq!(holder.claims("key").await, (1, 0));
 }

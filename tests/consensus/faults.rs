@@ -1,6 +1,6 @@
 //! Lost replies, late messages, forgotten claims and restarts, on one server.
 
-use std::{pin::pin, time::Duration};
+use std::{assert_matches, pin::pin, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout};
 use tower_lock::store::{Action, MAX_NAME_LEN, Mode, Op, Reply, Signal, Store};
@@ -141,7 +141,7 @@ async fn a_waiter_whose_lease_ended_does_not_enter<B: Backend>() {
         let (holder, _) = rival.take(name).await;
         let claim = waiter.queue(name);
         eventually("the waiter watches the key", async || {
-            assert!(matches!(waiter.send(&claim).await, Reply::Waiting { .. }));
+            assert_matches!(waiter.send(&claim).await, Reply::Waiting { .. });
             server.watches().await > 0
         })
         .await;

@@ -10,7 +10,7 @@ pub use crate::support::op::with;
 use crate::{backend::Backend, support::process::eventually};
 
 /// Outlasts the wait for any condition, so that expiry cannot pass for something else.
-pub const LONG: Duration = Duration::from_secs(120);
+pub const LONG: Duration = Duration::from_mins(2);
 
 pub struct Instance {
     pub store: Box<dyn Store>,

@@ -1,6 +1,6 @@
 //! Faults between asking for a lock and entering it.
 
-use std::time::Duration;
+use std::{assert_matches, time::Duration};
 
 use bb8_redis::{RedisConnectionManager, bb8::Pool};
 use futures_util::FutureExt;
@@ -160,7 +160,7 @@ async fn a_plain_set_nx_client_and_the_locker_exclude_each_other() {
 
     assert!(set_nx().await);
     scene.assert_busy(&scene.locker).await;
-    assert!(matches!(scene.locker.try_lock(KEY).shared().await, Err(Error::Busy)));
+    assert_matches!(scene.locker.try_lock(KEY).shared().await, Err(Error::Busy));
     let waiter = start(scene.locker.lock(KEY));
     scene.sees(1, 1).await;
     assert_eq!(scene.redis.query::<String>(&["GET", NAME]).await, "their-token");

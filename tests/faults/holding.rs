@@ -1,5 +1,7 @@
 //! Faults during a hold and its release.
 
+use std::assert_matches;
+
 use futures_util::future::join_all;
 use tokio::time::sleep;
 use tower_lock::{Error, Guard};
@@ -45,7 +47,7 @@ async fn a_holder_learns_that_another_came_and_went_between_two_renewals() {
 
     assert_lost(&first).await;
     assert!(!scene.exists(NAME).await, "the lost key was taken again");
-    assert!(matches!(first.release().await, Err(Error::Lost)));
+    assert_matches!(first.release().await, Err(Error::Lost));
     scene.finish().await;
 }
 

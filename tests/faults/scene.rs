@@ -1,6 +1,6 @@
 //! Two instances on one Redis, and the checks that follow every fault.
 
-use std::{cell::RefCell, collections::HashMap, time::Duration};
+use std::{assert_matches, cell::RefCell, collections::HashMap, time::Duration};
 
 use tokio::{
     runtime::Handle,
@@ -96,7 +96,7 @@ impl Scene {
 
     pub async fn assert_busy(&self, instance: &Locker) {
         let outcome = instance.try_lock(KEY).await;
-        assert!(matches!(outcome, Err(Error::Busy)), "{outcome:?}");
+        assert_matches!(outcome, Err(Error::Busy));
     }
 
     /// Holds back the locker's next request about [`KEY`], or the reply to it, until healing.

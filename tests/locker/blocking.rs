@@ -1,6 +1,6 @@
 //! On the real clock: the program's runtimes block, end, or are not there.
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{assert_matches, sync::Arc, thread, time::Duration};
 
 use tokio::{
     runtime::{Builder, Runtime},
@@ -93,7 +93,7 @@ fn deadlines_pass_while_the_runtime_that_made_the_locker_stands_still() {
         let elsewhere = async { tokio::join!(locker.lock("k").wait(ms(50)), guard.lost()).0 };
         let outcome =
             runtime(1).block_on(async { tokio::time::timeout(10 * LEASE, elsewhere).await });
-        assert!(matches!(outcome, Ok(Err(Error::Busy))), "{outcome:?}");
+        assert_matches!(outcome, Ok(Err(Error::Busy)));
     }
 }
 
@@ -128,5 +128,5 @@ fn work_that_blocks_past_its_lease_before_its_first_poll_is_not_polled() {
         thread::sleep(ms(100));
         async { panic!("polled after the loss") }
     }));
-    assert!(matches!(outcome, Err::<(), _>(Error::Lost)));
+    assert_matches!(outcome, Err::<(), _>(Error::Lost));
 }

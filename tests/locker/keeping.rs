@@ -1,5 +1,7 @@
 //! Keys that stay taken after their hold.
 
+use std::assert_matches;
+
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 use tower_lock::{Error, Lease};
@@ -51,7 +53,7 @@ async fn a_kept_key_outlasts_an_outage_and_a_shutdown_that_does_not_wait_for_it(
         locker.shutdown().await;
         assert!(start.elapsed() < secs(1));
         sleep(kept - secs(3)).await;
-        assert!(matches!(world.locker().try_lock("k").await, Err(Error::Busy)));
+        assert_matches!(world.locker().try_lock("k").await, Err(Error::Busy));
     }
 }
 
@@ -60,7 +62,7 @@ async fn a_request_that_never_entered_keeps_nothing() {
     let world = World::default();
     let taken = world.locker().lock("b").await.unwrap();
     let set = world.locker().lock_all(["a", "b"]).lease(Lease::default().keep_after(secs(3600)));
-    assert!(matches!(set.await, Err(Error::Busy)));
+    assert_matches!(set.await, Err(Error::Busy));
     drop(taken);
     world.assert_idle().await;
 }

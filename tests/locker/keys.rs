@@ -1,3 +1,5 @@
+use std::assert_matches;
+
 use tower_lock::{Error, Key, Locker, Settings, store::MAX_NAME_LEN};
 
 use crate::world::World;
@@ -8,7 +10,7 @@ async fn every_spelling_of_a_key_is_one_lock() {
     let _guard = locker.lock(("order", 7)).await.unwrap();
     let text = String::from("order:7");
     for key in ["order:7".into(), text.into(), Key::exact("order", "lock:order:7")] {
-        assert!(matches!(locker.try_lock(key).await, Err(Error::Busy)));
+        assert_matches!(locker.try_lock(key).await, Err(Error::Busy));
     }
 }
 
@@ -31,7 +33,7 @@ async fn a_bad_key_or_set_is_refused_with_its_cause() {
     ];
     for (request, cause) in refusals {
         let error = request.await.unwrap_err();
-        assert!(matches!(&error, Error::InvalidKey(text) if text.contains(cause)), "{error}");
+        assert_matches!(&error, Error::InvalidKey(text) if text.contains(cause), "{error}");
     }
     assert!(locker.lock(("order", "x".repeat(1024))).await.is_ok());
     assert!(locker.lock_all((0..1000).map(|id| ("order", id % 256))).await.is_ok());

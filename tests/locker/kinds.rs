@@ -1,3 +1,5 @@
+use std::assert_matches;
+
 use futures_util::future::{join_all, try_join_all};
 use tokio::time::{Instant, sleep};
 use tower_lock::{Error, Hold, Mode, store::Action};
@@ -36,7 +38,7 @@ async fn reentry_is_free_counted_and_released_by_the_last_exit() {
     assert_eq!(descend(&outer, 3).await, 5);
     assert_eq!(outer.count(), 1);
     assert_eq!(world.batches(), [[Action::Queue]]);
-    assert!(matches!(locker.try_lock("k").await, Err(Error::Busy)), "the task is not the owner");
+    assert_matches!(locker.try_lock("k").await, Err(Error::Busy), "the task is not the owner");
 
     let further = outer.lock_all(["k", "other"]).await.unwrap();
     assert_eq!(outer.lock("other").await.unwrap().count(), 2);
@@ -51,7 +53,7 @@ async fn reentry_is_free_counted_and_released_by_the_last_exit() {
 async fn a_failed_or_dropped_set_gives_back_its_reentries() {
     let world = World::default();
     let (outer, _taken) = (world.locker().lock("a").await.unwrap(), world.locker().lock("b").await);
-    assert!(matches!(outer.lock_all(["a", "b"]).await, Err(Error::Busy)));
+    assert_matches!(outer.lock_all(["a", "b"]).await, Err(Error::Busy));
     queue(outer.lock_all(["a", "b"])).await.abort();
     sleep(ms(1)).await;
     assert_eq!(outer.count(), 1);
@@ -69,17 +71,17 @@ async fn a_hold_in_one_store_does_not_reenter_another() {
 async fn an_upgrade_fails_at_once_and_a_reentered_key_cannot_be_downgraded() {
     let locker = World::default().locker();
     let reader = locker.lock("a").shared().await.unwrap();
-    assert!(matches!(reader.lock("a").await, Err(Error::Upgrade)));
+    assert_matches!(reader.lock("a").await, Err(Error::Upgrade));
     assert_eq!(reader.fence(), 0);
 
     let writer = locker.lock("b").await.unwrap();
     let inner = writer.lock("b").shared().await.unwrap();
-    assert!(matches!(inner.downgrade(), Err(Error::Upgrade)));
+    assert_matches!(inner.downgrade(), Err(Error::Upgrade));
     drop(inner);
     writer.downgrade().unwrap();
     assert_eq!(writer.mode(), Mode::Shared);
     assert!(locker.try_lock("b").shared().await.is_ok());
-    assert!(matches!(writer.lock("b").await, Err(Error::Upgrade)));
+    assert_matches!(writer.lock("b").await, Err(Error::Upgrade));
 }
 
 #[tokio::test(start_paused = true)]
@@ -101,7 +103,7 @@ async fn readers_behind_a_writer_enter_when_it_gives_up() {
     let writer = queue(locker.lock("k").wait(secs(1))).await;
     let reader = queue(locker.lock("k").shared()).await;
     assert!(!reader.is_finished());
-    assert!(matches!(writer.await.unwrap(), Err(Error::Busy)));
+    assert_matches!(writer.await.unwrap(), Err(Error::Busy));
     sleep(ms(10)).await;
     assert!(reader.is_finished() && reader.await.unwrap().is_ok());
 }

@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::{assert_matches, time::Duration};
 
 use tokio::time::{Instant, advance, sleep, timeout};
 use tower_lock::{Error, Lease, Settings, store::Action};
@@ -15,7 +15,7 @@ async fn a_lease_is_renewed_each_third_until_the_hold_limit() {
     guard.lost().await;
     assert_eq!(start.elapsed(), secs(300));
     assert!((89..=90).contains(&world.batches().len()));
-    assert!(matches!(guard.release().await, Err(Error::Lost)));
+    assert_matches!(guard.release().await, Err(Error::Lost));
     world.assert_idle().await;
 }
 
@@ -75,7 +75,7 @@ async fn a_grant_that_arrives_after_its_lease_does_not_enter() {
     let world = World::default();
     world.delay_replies(ms(1500));
     let outcome = world.locker().lock("k").lease(secs(1)).await;
-    assert!(matches!(outcome, Err(Error::Unavailable(_))), "{outcome:?}");
+    assert_matches!(outcome, Err(Error::Unavailable(_)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -86,7 +86,7 @@ async fn a_holder_that_was_paused_past_its_lease_knows_at_once_and_for_good() {
     assert!(!guard.is_held());
     sleep(secs(1)).await;
     assert!(!guard.is_held());
-    assert!(matches!(guard.lock("k").await, Err(Error::Lost)));
+    assert_matches!(guard.lock("k").await, Err(Error::Lost));
 }
 
 #[tokio::test(start_paused = true)]
@@ -101,7 +101,7 @@ async fn a_new_hold_outlives_the_lost_one_before_it() {
     drop(old);
     sleep(secs(60)).await;
     assert!(new.is_held());
-    assert!(matches!(world.locker().try_lock("k").await, Err(Error::Busy)));
+    assert_matches!(world.locker().try_lock("k").await, Err(Error::Busy));
 }
 
 #[tokio::test(start_paused = true)]
@@ -109,7 +109,7 @@ async fn a_failed_release_is_reported_and_retried() {
     let world = World::default();
     let guard = world.locker().lock("k").await.unwrap();
     world.store.set_down(true);
-    assert!(matches!(guard.release().await, Err(Error::Unavailable(_))));
+    assert_matches!(guard.release().await, Err(Error::Unavailable(_)));
     world.store.set_down(false);
     world.assert_idle().await;
 }

@@ -1,4 +1,5 @@
 use std::{
+    assert_matches,
     panic::AssertUnwindSafe,
     sync::Arc,
     task::{Context, Wake, Waker},
@@ -31,9 +32,9 @@ async fn shutdown_refuses_waiters_renews_while_holds_drain_and_flushes_releases(
     let guard = locker.lock("k").await.unwrap();
     let waiter = queue(locker.lock("k")).await;
     let holder = async {
-        assert!(matches!(waiter.await.unwrap(), Err(Error::ShuttingDown)));
-        assert!(matches!(locker.lock("new").await, Err(Error::ShuttingDown)));
-        assert!(matches!(locker.health().await, Err(Error::ShuttingDown)));
+        assert_matches!(waiter.await.unwrap(), Err(Error::ShuttingDown));
+        assert_matches!(locker.lock("new").await, Err(Error::ShuttingDown));
+        assert_matches!(locker.health().await, Err(Error::ShuttingDown));
         sleep(secs(25)).await;
         assert!(guard.is_held() && guard.lock("further").await.is_ok());
         drop(guard);
@@ -101,9 +102,9 @@ fn with_its_paused_runtime_gone_a_release_and_a_request_fail_instead_of_hanging(
     let mut release = Box::pin(runtime.block_on(locker.lock("k").into_future()).unwrap().release());
     assert!((&mut release).now_or_never().is_none());
     drop(runtime);
-    assert!(matches!(release.now_or_never(), Some(Err(Error::Unavailable(_)))));
+    assert_matches!(release.now_or_never(), Some(Err(Error::Unavailable(_))));
     let request = locker.lock("other").into_future();
-    assert!(matches!(request.now_or_never(), Some(Err(Error::Unavailable(_)))));
+    assert_matches!(request.now_or_never(), Some(Err(Error::Unavailable(_))));
 }
 
 #[tokio::test]
@@ -119,7 +120,7 @@ async fn impossible_settings_and_urls_name_their_cause_and_no_password() {
         assert!(text.contains(cause) && !text.contains("hunter2"), "{text}");
     }
     let locker = Locker::connect(" Memory://\n").await.unwrap();
-    assert!(matches!(locker.lock("k").permits(0).await, Err(Error::InvalidSettings(_))));
+    assert_matches!(locker.lock("k").permits(0).await, Err(Error::InvalidSettings(_)));
 }
 
 #[tokio::test]
@@ -128,7 +129,7 @@ async fn the_memory_store_follows_a_clock_that_is_paused_after_its_first_use() {
     let guard = locker.lock("k").await.unwrap();
     tokio::time::pause();
     sleep(secs(60)).await;
-    assert!(matches!(locker.lock("k").await, Err(Error::Busy)));
+    assert_matches!(locker.lock("k").await, Err(Error::Busy));
     assert!(guard.is_held());
 }
 

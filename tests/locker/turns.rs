@@ -1,4 +1,5 @@
 use std::{
+    assert_matches,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -160,7 +161,7 @@ async fn a_set_gives_back_keys_that_it_took_early_when_the_turn_ends() {
     drop(guard);
     sleep(ms(9)).await;
     let third = || owner.lock(("b-free", 2));
-    assert!(matches!(third().wait(Wait::NEVER).await, Err(Error::Busy)), "it was not taken early");
+    assert_matches!(third().wait(Wait::NEVER).await, Err(Error::Busy), "it was not taken early");
     drop(third().wait(ms(15)).await.unwrap());
     drop(owner);
     carts.join_all().await;

@@ -1,4 +1,4 @@
-use std::{collections::BTreeSet, time::Duration};
+use std::{assert_matches, collections::BTreeSet, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::{
@@ -16,9 +16,9 @@ async fn a_held_key_is_busy_after_five_seconds() {
     let guard = here.lock("k").await.unwrap();
     for locker in [&here, &there] {
         let start = Instant::now();
-        assert!(matches!(locker.lock("k").await, Err(Error::Busy)));
+        assert_matches!(locker.lock("k").await, Err(Error::Busy));
         assert_eq!(start.elapsed(), secs(5));
-        assert!(matches!(locker.try_lock("k").await, Err(Error::Busy)));
+        assert_matches!(locker.try_lock("k").await, Err(Error::Busy));
         assert!(start.elapsed() < secs(5) + ms(10));
     }
     drop(guard);
@@ -33,7 +33,7 @@ async fn attempts_give_up_at_jittered_times_within_their_range() {
     let mut waits = BTreeSet::new();
     for _ in 0..20 {
         let start = Instant::now();
-        assert!(matches!(locker.lock("k").await, Err(Error::Busy)));
+        assert_matches!(locker.lock("k").await, Err(Error::Busy));
         waits.insert(start.elapsed());
     }
     assert!(waits.len() > 10 && waits.iter().all(|wait| (ms(200)..=ms(1001)).contains(wait)));
@@ -45,7 +45,7 @@ async fn a_store_that_is_down_or_silent_is_not_busy_and_recovers() {
     let locker = world.locker();
     world.store.set_down(true);
     let start = Instant::now();
-    assert!(matches!(locker.try_lock("k").await, Err(Error::Unavailable(_))));
+    assert_matches!(locker.try_lock("k").await, Err(Error::Unavailable(_)));
     assert!(start.elapsed() < ms(20));
     let error = locker.lock("k").wait(secs(1)).await.unwrap_err();
     assert!(error.to_string().contains("set down"), "{error}");
@@ -57,7 +57,7 @@ async fn a_store_that_is_down_or_silent_is_not_busy_and_recovers() {
 
     world.delay_replies(secs(3600));
     let start = Instant::now();
-    assert!(matches!(locker.lock("other").wait(ms(300)).await, Err(Error::Unavailable(_))));
+    assert_matches!(locker.lock("other").wait(ms(300)).await, Err(Error::Unavailable(_)));
     assert_eq!(start.elapsed(), secs(2), "the first answer has `store_timeout`");
     world.delay_replies(Duration::ZERO);
     sleep(secs(3)).await;
@@ -69,8 +69,8 @@ async fn a_store_set_busy_refuses_until_it_is_cleared() {
     let world = World::default();
     let locker = Settings::new().build(world.store.clone()).unwrap();
     world.store.set_busy(true);
-    assert!(matches!(locker.try_lock("k").await, Err(Error::Busy)));
-    assert!(matches!(locker.lock("k").await, Err(Error::Busy)));
+    assert_matches!(locker.try_lock("k").await, Err(Error::Busy));
+    assert_matches!(locker.lock("k").await, Err(Error::Busy));
     let waiter = queue(locker.lock("k")).await;
     world.store.set_busy(false);
     assert!(waiter.await.unwrap().is_ok());
@@ -83,10 +83,10 @@ async fn too_many_waiters_are_refused_at_once() {
     let _held = locker.lock_all(["a", "b"]).await.unwrap();
     let _waiters = [queue(locker.lock("a")).await, queue(locker.lock("a").strict_order()).await];
     let at_once = |key| locker.lock(key).into_future().now_or_never();
-    assert!(matches!(at_once("a"), Some(Err(Error::Overloaded))));
+    assert_matches!(at_once("a"), Some(Err(Error::Overloaded)));
     assert!(locker.lock("free").await.is_ok());
     let _third = queue(locker.lock("b")).await;
-    assert!(matches!(at_once("free"), Some(Err(Error::Overloaded))));
+    assert_matches!(at_once("free"), Some(Err(Error::Overloaded)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -148,7 +148,7 @@ async fn a_try_is_not_refused_by_an_answer_older_than_itself() {
     world.delay_replies(Duration::ZERO);
     guard.release().await.unwrap();
     assert!(there.try_lock("k").await.is_ok());
-    assert!(matches!(early.await.unwrap(), Err(Error::Busy)));
+    assert_matches!(early.await.unwrap(), Err(Error::Busy));
 }
 
 #[tokio::test(start_paused = true)]
@@ -174,7 +174,7 @@ async fn a_set_that_does_not_wait_is_refused_only_once_its_other_keys_are_free()
     let world = World::default();
     let _taken = world.locker().lock("b").await.unwrap();
     let refused = world.locker().lock_all(["a", "b", "c"]).wait(Wait::NEVER).await;
-    assert!(matches!(refused, Err(Error::Busy)));
+    assert_matches!(refused, Err(Error::Busy));
     assert_eq!(world.store.keys_in_use(), 1);
 }
 
@@ -237,7 +237,7 @@ async fn tries_for_a_full_semaphore_end_although_one_of_them_has_failed() {
     let mut first = ask();
     assert!((&mut first).now_or_never().is_none());
     store.set_down(false);
-    assert!(matches!(tokio::join!(ask(), first), (Err(Error::Busy), Err(Error::Busy))));
+    assert_matches!(tokio::join!(ask(), first), (Err(Error::Busy), Err(Error::Busy)));
 }
 
 #[tokio::test(start_paused = true)]

@@ -19,7 +19,7 @@ pub use crate::support::op::with;
 use crate::support::process::{PATIENCE, eventually};
 
 /// A lease that no test waits out.
-pub const LONG: Duration = Duration::from_secs(120);
+pub const LONG: Duration = Duration::from_mins(2);
 
 pub struct Client {
     pub store: RedisStore,

@@ -1,6 +1,6 @@
 //! Keys on every shard, through resharding and failover.
 
-use std::time::Duration;
+use std::{assert_matches, time::Duration};
 
 use tower_lock::{
     Key, Locker,
@@ -33,7 +33,7 @@ async fn names_with_any_braces_stay_distinct_and_a_set_spans_shards() {
     for name in ["{a}b", "{a}", "a", "}x", "{}", "{", "}{", "{}{a}", "{{a}}", "x{}y"] {
         client.take(name).await;
         let second = client.send(Action::Queue, &client.claim(name)).await;
-        assert!(matches!(second, Ok(Reply::Waiting { .. })), "{name}: {second:?}");
+        assert_matches!(second, Ok(Reply::Waiting { .. }), "{name}: {second:?}");
         let owner = &cluster.nodes[cluster.first_shard_of_key(name).await];
         assert!(owner.query::<bool>(&["EXISTS", name]).await);
     }

@@ -1,6 +1,6 @@
 //! One server, and what happens on the way to it.
 
-use std::time::Duration;
+use std::{assert_matches, time::Duration};
 
 use bb8_redis::{RedisConnectionManager, bb8::Pool};
 use futures_util::future::join_all;
@@ -40,7 +40,7 @@ async fn another_clients_lock_is_waited_for_without_a_promise_and_shown() {
     server.run(&["SET", "key", "their token", "NX", "PX", "100000"]).await;
 
     let reply = client.send(Action::Queue, &client.claim("key")).await;
-    assert!(matches!(reply, Ok(Reply::Waiting { will_wake: false, .. })), "{reply:?}");
+    assert_matches!(reply, Ok(Reply::Waiting { will_wake: false, .. }));
     assert_eq!(client.store.inspect("key").await.unwrap().holders[0].instance, None);
     assert_eq!(client.store.force_release("key").await.unwrap(), 1);
 }
@@ -76,7 +76,7 @@ async fn a_renewal_that_cannot_write_does_not_hide_the_loss_of_another() {
 
     let batch = [with(Action::Renew, &kept), with(Action::Renew, &lost)];
     let replies = client.store.apply(&batch).await.unwrap();
-    assert!(matches!(replies[..], [Err(_), Ok(Reply::Absent)]), "{replies:?}");
+    assert_matches!(replies[..], [Err(_), Ok(Reply::Absent)]);
 }
 
 #[tokio::test]
@@ -148,7 +148,7 @@ async fn a_users_pool_survives_slow_replies_and_cut_connections_and_can_wake() {
     proxy.heal();
     proxy.cut();
     eventually("it renews", async || is_granted(&client.send(Action::Renew, &op).await)).await;
-    assert!(matches!(client.wake_up(&mut client.listen(), "other").await, Signal::Leased { .. }));
+    assert_matches!(client.wake_up(&mut client.listen(), "other").await, Signal::Leased { .. });
 }
 
 #[tokio::test]
@@ -165,7 +165,7 @@ async fn a_silent_subscription_promises_nothing_until_it_is_replaced() {
     assert_eq!(proxy.inject_matching("SUBSCRIBE", Fault::Drop(Direction::Both)), 1);
     assert_eq!(signals.next().await, Signal::CheckAll);
     let reply = client.send(Action::Queue, &waiter).await;
-    assert!(matches!(reply, Ok(Reply::Waiting { will_wake: false, .. })), "{reply:?}");
+    assert_matches!(reply, Ok(Reply::Waiting { will_wake: false, .. }));
 
     proxy.heal();
     assert_eq!(signals.next().await, Signal::CheckAll);
@@ -208,7 +208,7 @@ async fn only_a_waiter_whose_instance_listens_is_handed_its_full_lease() {
     let (client, dead) = (Client::new(&server.url()), Client::new(&server.url()));
     let mut signals = client.listen();
     let signal = client.wake_up(&mut signals, "subscribed").await;
-    assert!(matches!(signal, Signal::Leased { valid_for: LONG, .. }), "{signal:?}");
+    assert_matches!(signal, Signal::Leased { valid_for: LONG, .. });
 
     for (waiter, name, listens) in [(&client, "heard", true), (&dead, "unheard", false)] {
         let (holder, _) = client.take(name).await;

@@ -1,6 +1,9 @@
 //! A server that has lost leases grants nothing while they may still run.
 
-use std::time::{Duration, Instant};
+use std::{
+    assert_matches,
+    time::{Duration, Instant},
+};
 
 use tower_lock::{
     Error, Settings,
@@ -149,7 +152,7 @@ async fn a_counter_far_ahead_of_the_clock_closes_the_server_for_a_lease_only() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_long_lease_keeps_only_its_own_key_and_health_follows_the_closure() {
-    let (server, day) = (RedisServer::start().await, Duration::from_secs(24 * 60 * 60));
+    let (server, day) = (RedisServer::start().await, Duration::from_hours(24));
     let settings = Settings::new().lease(Duration::from_secs(3)).wait(PATIENCE);
     let locker = settings.connect(&server.url()).await.unwrap();
     locker.lock("released").lease(day).await.unwrap().release().await.unwrap();
@@ -160,7 +163,7 @@ async fn a_long_lease_keeps_only_its_own_key_and_health_follows_the_closure() {
     eventually("it opens again", async || locker.health().await.is_ok()).await;
     let other = Settings::new().connect(&server.url()).await.unwrap();
     other.try_lock("released").await.unwrap().release().await.unwrap();
-    assert!(matches!(other.try_lock("held").await, Err(Error::Busy)));
+    assert_matches!(other.try_lock("held").await, Err(Error::Busy));
     held.release().await.unwrap();
 }
 

@@ -1,6 +1,6 @@
 //! A full cache lets in no second holder.
 
-use std::time::Duration;
+use std::{assert_matches, time::Duration};
 
 use tower_lock::store::{Action, Mode, Op, Reply, Store};
 
@@ -147,7 +147,7 @@ async fn on_a_cluster_only_the_shards_own_record_has_to_stay() {
     assert_refused(&cluster.url(), "held", Mode::Exclusive).await;
     for (name, fence) in names.iter().zip(fences) {
         let reply = client.send(Action::Try, &client.claim(name)).await;
-        assert!(matches!(reply, Ok(Reply::Granted { grant, .. }) if grant > fence), "{reply:?}");
+        assert_matches!(reply, Ok(Reply::Granted { grant, .. }) if grant > fence);
     }
 }
 

@@ -1,6 +1,6 @@
 //! The scripts of the first release beside today's, on the same keys.
 
-use std::{process::Command, sync::LazyLock, time::Duration};
+use std::{assert_matches, process::Command, sync::LazyLock, time::Duration};
 
 use futures_util::StreamExt;
 use tower_lock::store::{Action, Mode, Op, Reply, Signal};
@@ -64,7 +64,7 @@ async fn wait(new: &Client, mode: Mode) -> Op {
     let mut op = new.claim("key");
     op.mode = mode;
     let reply = new.send(Action::Queue, &op).await;
-    assert!(matches!(reply, Ok(Reply::Waiting { .. })), "{reply:?}");
+    assert_matches!(reply, Ok(Reply::Waiting { .. }));
     op
 }
 
@@ -161,7 +161,7 @@ async fn each_understands_the_others_wake_ups() {
     let waiter = new.wait_for("key").await;
     old.send(1, "w x").await;
     let signal = signals.about_a_claim().await;
-    assert!(matches!(signal, Signal::Granted { claim, .. } if claim == waiter.claim), "{signal:?}");
+    assert_matches!(signal, Signal::Granted { claim, .. } if claim == waiter.claim);
     assert!(node.query::<i64>(&["PTTL", "key"]).await <= 1001);
 }
 
@@ -186,7 +186,7 @@ async fn a_hold_that_the_release_handed_over_survives_eviction_once_it_is_confir
 #[ignore = "needs redis-server"]
 async fn a_closure_stops_the_release_too() {
     let node = Setup::default().node("").await;
-    let new = Client { lease: Duration::from_secs(60), ..Client::new(&node.url()) };
+    let new = Client { lease: Duration::from_mins(1), ..Client::new(&node.url()) };
     new.take("key").await;
     node.run(&["FLUSHALL"]).await;
     eventually("it is noticed", async || new.send(Action::Try, &new.claim("any")).await.is_err())

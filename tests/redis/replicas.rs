@@ -1,6 +1,6 @@
 //! A grant counts only once replicas have it.
 
-use std::time::Duration;
+use std::{assert_matches, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::time::sleep;
@@ -33,7 +33,7 @@ async fn a_grant_that_the_promoted_replica_lacks_never_entered_and_left_nothing(
 
     link.inject(Fault::Drop(Direction::Both));
     let refusal = locker.lock("during").wait(Duration::from_secs(2)).await.unwrap_err();
-    assert!(matches!(refusal, Error::Unavailable(_)), "{refusal}");
+    assert_matches!(refusal, Error::Unavailable(_), "{refusal}");
     let withdrawn = async || !primary.query::<bool>(&["EXISTS", "lock:during"]).await;
     tokio::time::timeout(Duration::from_secs(6), eventually("it is withdrawn", withdrawn))
         .await
@@ -43,7 +43,7 @@ async fn a_grant_that_the_promoted_replica_lacks_never_entered_and_left_nothing(
     let promoted = Locker::connect(&replica.url()).await.unwrap();
     promoted.try_lock("during").await.unwrap().release().await.unwrap();
     if acknowledged.is_held() {
-        assert!(matches!(promoted.try_lock("before").await, Err(Error::Busy)));
+        assert_matches!(promoted.try_lock("before").await, Err(Error::Busy));
     }
 }
 
@@ -202,7 +202,7 @@ async fn batches_share_a_wait_and_one_connection_while_a_replica_stalls() {
 async fn a_wake_up_only_asks_the_waiter_to_check() {
     let servers = Replicated::start(&Setup::default(), 1).await;
     let client = Client::new(&servers.url());
-    assert!(matches!(client.wake_up(&mut client.listen(), "key").await, Signal::Check(_)));
+    assert_matches!(client.wake_up(&mut client.listen(), "key").await, Signal::Check(_));
 }
 
 #[tokio::test]

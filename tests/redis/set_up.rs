@@ -1,5 +1,7 @@
 //! URLs, credentials, certificates, and servers that cannot keep locks.
 
+use std::assert_matches;
+
 use tower_lock::{
     Locker,
     store::{Action, RedisStore, Reply, Store, StoreError},
@@ -168,7 +170,7 @@ async fn a_user_without_channels_retries_and_is_told_once() {
     eventually("it is refused", async || log.count("cannot subscribe") > 0).await;
     client.take("lock:held").await;
     let reply = client.send(Action::Queue, &client.claim("lock:held")).await;
-    assert!(matches!(reply, Ok(Reply::Waiting { will_wake: false, .. })), "{reply:?}");
+    assert_matches!(reply, Ok(Reply::Waiting { will_wake: false, .. }));
     assert_eq!(log.count("cannot subscribe"), 1);
 
     let holder = patient_locker(&url).lock("key").await.unwrap();

@@ -1,6 +1,7 @@
 //! Nodes that are down, silent, restarted, doubled or ahead of the others.
 
 use std::{
+    assert_matches,
     cell::RefCell,
     time::{Duration, Instant},
 };
@@ -41,7 +42,7 @@ async fn the_quorum_counts_configured_nodes() {
     let locker = connect(&nodes.url(), LONG).await;
     nodes[2..].iter().for_each(|node| node.kill());
     let refusal = locker.try_lock("key").await.unwrap_err();
-    assert!(matches!(refusal, Error::Unavailable(_)), "{refusal:?}");
+    assert_matches!(refusal, Error::Unavailable(_));
     assert!(locker.health().await.unwrap_err().to_string().contains("3 of 5"));
 }
 
@@ -68,7 +69,7 @@ async fn a_minority_is_withdrawn() {
     for node in &nodes[..3] {
         node.run(&["SET", "lock:key", "another client"]).await;
     }
-    assert!(matches!(locker.try_lock("key").await, Err(Error::Busy)));
+    assert_matches!(locker.try_lock("key").await, Err(Error::Busy));
     drop(locker.lock("later").await.unwrap());
     nodes.until_count_with("lock:key", 3).await;
 }
@@ -125,7 +126,7 @@ async fn a_long_hold_is_repaired_through_a_rolling_restart_and_lost_with_a_major
     nodes[..3].iter().for_each(|node| node.kill());
     join_all(nodes[..3].iter().map(|node| node.restart())).await;
     writer.lost().await;
-    assert!(matches!(writer.release().await, Err(Error::Lost)));
+    assert_matches!(writer.release().await, Err(Error::Lost));
 }
 
 #[tokio::test]
@@ -180,8 +181,8 @@ async fn holds_and_permits_outlast_their_eviction_from_every_node() {
     }
 
     let third = connect(&nodes.url(), LONG).await;
-    assert!(matches!(third.try_lock("one").await, Err(Error::Busy)));
-    assert!(matches!(third.try_lock("two").permits(2).await, Err(Error::Busy)));
+    assert_matches!(third.try_lock("one").await, Err(Error::Busy));
+    assert_matches!(third.try_lock("two").permits(2).await, Err(Error::Busy));
     drop((exclusive, permits));
     third.lock_all(["one", "two"]).await.unwrap().release().await.unwrap();
 }
@@ -195,6 +196,6 @@ async fn a_new_instance_does_not_take_nodes_that_all_lost_their_data_for_new_one
     join_all(nodes.iter().map(|node| node.run(&["FLUSHALL"]))).await;
 
     let newcomer = Locker::connect_lazy(&nodes.url()).unwrap();
-    assert!(matches!(newcomer.try_lock("key").await, Err(Error::Unavailable(_))));
+    assert_matches!(newcomer.try_lock("key").await, Err(Error::Unavailable(_)));
     assert!(older.health().await.unwrap_err().to_string().contains("does not vote"));
 }

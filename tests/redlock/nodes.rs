@@ -12,7 +12,7 @@ use crate::support::{
 };
 
 /// Outlasts a test's patience, so that expiry cannot pass for a release.
-pub const LONG: Duration = Duration::from_secs(120);
+pub const LONG: Duration = Duration::from_mins(2);
 
 pub struct Nodes(Vec<RedisServer>);
 

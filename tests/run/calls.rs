@@ -1,6 +1,6 @@
 //! `Acquire::run`.
 
-use std::{panic::AssertUnwindSafe, pin::pin};
+use std::{assert_matches, panic::AssertUnwindSafe, pin::pin};
 
 use futures_util::{FutureExt, poll};
 use tokio::time::{Instant, advance, sleep};
@@ -12,7 +12,7 @@ use crate::{probe::*, slow_releases::*, *};
 async fn the_work_runs_under_its_hold_and_then_releases() {
     let (store, here, there) = two_instances();
     let work = async move |hold: Hold| {
-        assert!(matches!(there.try_lock("k").await, Err(Error::Busy)));
+        assert_matches!(there.try_lock("k").await, Err(Error::Busy));
         assert_eq!(Hold::current().unwrap().fence(), hold.fence());
         assert!(tokio::spawn(async { Hold::current() }).await.unwrap().is_none());
         hold
@@ -85,18 +85,18 @@ async fn work_is_not_polled_past_its_lease() {
     let mut run = pin!(lock().run(|_| probe.clone().work(sleep(secs(2)))));
     assert!(poll!(&mut run).is_pending());
     advance(secs(3)).await;
-    assert!(matches!(run.await, Err(Error::Lost)));
+    assert_matches!(run.await, Err(Error::Lost));
 
     let lapsed = lock().await.unwrap();
     advance(secs(3)).await;
-    assert!(matches!(lapsed.run(|_| probe.clone().work(async {})).await, Err(Error::Lost)));
+    assert_matches!(lapsed.run(|_| probe.clone().work(async {})).await, Err(Error::Lost));
     assert_eq!((probe.started(), probe.finished()), (1, 0));
 }
 
 #[tokio::test(start_paused = true)]
 async fn work_that_returns_late_is_no_success() {
     let late = two_instances().1.lock("k").run(async |_| block_for(LEASE));
-    assert!(matches!(late.await, Err(Error::Lost)));
+    assert_matches!(late.await, Err(Error::Lost));
 }
 
 #[tokio::test(start_paused = true)]
@@ -111,7 +111,7 @@ async fn a_panic_releases_and_leaves_no_scope_behind() {
 async fn work_that_asks_for_its_own_key_is_told_at_once() {
     let (_, locker, _) = two_instances();
     let inner = locker.lock("k").run(|_| locker.lock("k").shared().into_future()).await.unwrap();
-    assert!(matches!(inner, Err(Error::HeldByCaller(key)) if key == "k"));
+    assert_matches!(inner, Err(Error::HeldByCaller(key)) if key == "k");
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,6 +1,6 @@
 //! `Acquire::lead`.
 
-use std::{future::pending, sync::Arc};
+use std::{assert_matches, future::pending, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio::{task::JoinHandle, time::Instant};
@@ -59,7 +59,7 @@ async fn a_shutdown_hands_over_within_a_second() {
     sleep(MOMENT).await;
     assert!(began.elapsed() < secs(1));
     assert_eq!((probe.started(), probe.inside(), probe.most_inside()), (2, 1, 1));
-    assert!(matches!(leader.await.unwrap(), Err(Error::ShuttingDown)));
+    assert_matches!(leader.await.unwrap(), Err(Error::ShuttingDown));
     assert!(!follower.is_finished());
 }
 
@@ -83,5 +83,5 @@ async fn a_dropped_leader_resigns_and_a_hopeless_campaign_ends() {
     campaign(&locker, &probe).await.abort();
     sleep(MOMENT).await;
     assert_eq!((probe.started(), probe.inside(), store.keys_in_use()), (1, 0, 0));
-    assert!(matches!(locker.lock("").lead(async |_| ()).await, Err(Error::InvalidKey(_))));
+    assert_matches!(locker.lock("").lead(async |_| ()).await, Err(Error::InvalidKey(_)));
 }

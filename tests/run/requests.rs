@@ -1,6 +1,6 @@
 //! Naming a lock, setting its terms, and reading what came of it.
 
-use std::iter;
+use std::{assert_matches, iter};
 
 use tower_lock::{Error, Hold, Key, Mode, Refusal, store::StoreError};
 
@@ -38,7 +38,7 @@ async fn options_leave_alone_what_a_setter_chose() {
     let mut readers = locker.options();
     readers.mode = Mode::Shared;
     let writer = locker.lock("k").mode(Mode::Exclusive).options(readers).await.unwrap();
-    assert!(matches!(locker.try_lock("k").options(readers).await, Err(Error::Busy)));
+    assert_matches!(locker.try_lock("k").options(readers).await, Err(Error::Busy));
     assert_eq!((writer.mode(), began.elapsed()), (Mode::Exclusive, secs(0)));
     assert_eq!(locker.try_lock("free").options(readers).await.unwrap().mode(), Mode::Shared);
 }

@@ -1,6 +1,7 @@
 //! `LockByLayer`.
 
 use std::{
+    assert_matches,
     task::{Context, Poll},
     time::Duration,
 };
@@ -59,14 +60,14 @@ async fn refusals_losses_and_the_services_errors_share_its_error_type() {
     let ((store, locker, _), probe) = (two_instances(), Probe::default());
     let call = |order| by_order(&locker).layer(refunds(&probe)).oneshot(order);
     let _holder = locker.lock(("order", 7)).await.unwrap();
-    assert!(matches!(call(7).await, Err(Failure::Lock(Error::Busy))));
+    assert_matches!(call(7).await, Err(Failure::Lock(Error::Busy)));
     assert_eq!(probe.started(), 0);
-    assert!(matches!(call(0).await, Err(Failure::Declined)));
+    assert_matches!(call(0).await, Err(Failure::Declined));
     let (lost, ()) = tokio::join!(call(8), async {
         sleep(MOMENT).await;
         store.lose_leases();
     });
-    assert!(matches!(lost, Err(Failure::Lock(Error::Lost))));
+    assert_matches!(lost, Err(Failure::Lock(Error::Lost)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -112,7 +113,7 @@ async fn a_service_that_blocks_past_the_lease_while_it_gets_ready_is_not_called(
     }
     let (locker, lease) = (Locker::memory(), Lease::fixed(Duration::from_millis(200)));
     let layer = LockByLayer::new(move |order: &u64| locker.lock(("order", order)).lease(lease));
-    assert!(matches!(layer.layer(Slow).oneshot(7).await, Err(Error::Lost)));
+    assert_matches!(layer.layer(Slow).oneshot(7).await, Err(Error::Lost));
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,7 +1,7 @@
 //! Several shops on one Redis.
 
-use std::process::Stdio;
 use std::time::{Duration, Instant};
+use std::{assert_matches, process::Stdio};
 
 use futures_util::future::join_all;
 use nix::sys::signal::Signal;
@@ -50,7 +50,7 @@ async fn crossing_carts_and_single_purchases_keep_the_books() {
             [product] => shops.buy(buyer, *product).await,
             _ => shops.post(buyer, "/checkout", json!({ "buyer": "Ada", "products": cart })).await,
         };
-        assert!(matches!(answer.status, 201 | 410), "{answer:?}");
+        assert_matches!(answer.status, 201 | 410);
         if answer.status == 201 { cart } else { &[] }
     }))
     .await;

@@ -27,7 +27,10 @@ async fn metric(shops: &Shops, shop: usize, prefix: &str) -> f64 {
 /// The fence that the latest purchase or restock has stamped on a product.
 fn stamped_fence(shops: &Shops, product: u64) -> i64 {
     let db = rusqlite::Connection::open(shops.db()).unwrap();
-    db.query_row("SELECT fence FROM products WHERE id = ?1", [product], |row| row.get(0)).unwrap()
+    db.query_row("SELECT fence FROM products WHERE id = ?1", [product.cast_signed()], |row| {
+        row.get(0)
+    })
+    .unwrap()
 }
 
 /// Waits until a purchase has read the stock, and so is in its pause.

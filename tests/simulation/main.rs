@@ -242,7 +242,7 @@ async fn shut_down(clients: &[Client]) {
 
 async fn finish(instances: Vec<JoinSet<()>>) {
     for instance in instances {
-        timeout(Duration::from_secs(600), instance.join_all()).await.expect("a client hangs");
+        timeout(Duration::from_mins(10), instance.join_all()).await.expect("a client hangs");
     }
 }
 

@@ -1,8 +1,11 @@
 //! Reservations, whose tokens any instance may use, late, twice at once, or on the wrong key.
 
-use std::sync::{
-    Arc, Mutex,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    assert_matches,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use futures_util::future::join;
@@ -51,9 +54,9 @@ impl Client {
         }
         // In the calm, nothing is left to expire.
         if let Some(own) = own.filter(|_| phase == Phase::Calm) {
-            assert!(matches!(self.cancel(&own).await, Ok(()) | Err(Error::StaleToken)));
+            assert_matches!(self.cancel(&own).await, Ok(()) | Err(Error::StaleToken));
             let late = self.seats().extend(id, &own.token, time).await;
-            assert!(matches!(late, Err(Error::StaleToken)), "a stale token was not told so");
+            assert_matches!(late, Err(Error::StaleToken), "a stale token was not told so");
         }
     }
 

@@ -12,7 +12,7 @@ pub use crate::support::op::with;
 use crate::support::process::PATIENCE;
 
 /// Outlasts every wait in a test, so that expiry cannot pass for anything else.
-pub const LONG: Duration = Duration::from_secs(600);
+pub const LONG: Duration = Duration::from_mins(10);
 
 pub struct Client {
     pub store: Arc<dyn Store>,

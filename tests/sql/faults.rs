@@ -1,5 +1,7 @@
 //! Crashes, frozen clients, deadlocks and rows that others have meddled with.
 
+use std::assert_matches;
+
 use tokio::time::timeout;
 use tower_lock::store::{Action, MAX_NAME_LEN, Reply};
 
@@ -59,7 +61,7 @@ async fn a_client_that_goes_silent_inside_a_transaction_does_not_block_the_key(d
         proxy.heal();
     });
     assert!(late.unwrap_err().is_transient());
-    assert!(matches!(silent.send(Action::Queue, &claim[0]).await, Reply::Waiting { .. }));
+    assert_matches!(silent.send(Action::Queue, &claim[0]).await, Reply::Waiting { .. });
 }
 
 async fn a_batch_whose_commit_went_unanswered_can_be_sent_again(database: Database) {
@@ -136,14 +138,14 @@ async fn a_damaged_or_locked_row_or_an_overlong_name_fails_alone(database: Datab
     operator.run("BEGIN; SELECT 1 FROM tower_lock_keys WHERE name = 'locked' FOR UPDATE").await;
 
     let replies = client.store.apply(&[client.claim("free"), locked.clone()]).await.unwrap();
-    assert!(matches!(replies[..], [Ok(Reply::Granted { .. }), Err(_)]), "{replies:?}");
+    assert_matches!(replies[..], [Ok(Reply::Granted { .. }), Err(_)]);
 
     let batch = [client.claim("a"), damaged, locked.clone(), overlong, client.claim("z")];
     let replies = client.store.apply(&batch).await.unwrap();
     let [Ok(first), Err(damaged), Err(blocked), Err(overlong), Ok(last)] = &replies[..] else {
         panic!("{replies:?}");
     };
-    assert!(matches!((first, last), (Reply::Granted { .. }, Reply::Granted { .. })), "{replies:?}");
+    assert_matches!((first, last), (Reply::Granted { .. }, Reply::Granted { .. }));
     assert!(damaged.to_string().contains("tower_lock_keys"), "{damaged}");
     assert!(blocked.to_string().contains("timeout") && blocked.is_transient(), "{blocked}");
     assert!(overlong.to_string().contains("1400 bytes"), "{overlong}");

@@ -1,5 +1,4 @@
 //! Child processes that never outlive their test, and ports that no other test takes.
-#![allow(clippy::incompatible_msrv, reason = "only the library has to build on the oldest Rust")]
 
 use std::{
     fs::{self, File},
@@ -22,7 +21,7 @@ use parking_lot::Mutex;
 use tempfile::TempDir;
 
 /// How long a test waits for something that must happen. Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_mins(1);
 
 const POLL: Duration = Duration::from_millis(20);
 

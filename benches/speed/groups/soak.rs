@@ -14,7 +14,7 @@ use crate::{
     scenarios::soak::{Findings, Sample},
 };
 
-const USUAL_LENGTH: Duration = Duration::from_secs(600);
+const USUAL_LENGTH: Duration = Duration::from_mins(10);
 
 pub fn rows(rows: &mut Rows) {
     rows.add(

@@ -9,7 +9,7 @@ use zookeeper_client::{Acls, Client, CreateMode, LockOptions, LockPrefix};
 use super::layer::{Locks, PeerLayer, Release};
 
 pub async fn recipe(address: &str) -> Result<PeerLayer, BoxError> {
-    let connector = Client::connector().with_session_timeout(Duration::from_secs(60));
+    let connector = Client::connector().with_session_timeout(Duration::from_mins(1));
     Ok(PeerLayer::new(connector.connect(address).await?))
 }
 

@@ -5,7 +5,7 @@ use std::{convert::Infallible, fmt};
 use axum::{Router, body::Body, response::IntoResponse, routing::any_service};
 use http::{Request, Response, StatusCode};
 use serde::{Deserialize, Serialize};
-use smallvec::smallvec;
+use smallvec::SmallVec;
 use tower::{Layer, Service, ServiceExt, service_fn, util::BoxCloneSyncService};
 use tower_lock::{Batch, LockLayer, Locker, Refusal};
 
@@ -176,7 +176,7 @@ fn batching(
     handler: Handler,
 ) -> BoxCloneSyncService<Request<Body>, Response<Body>, Infallible> {
     let batched = locker.batched(RESOURCE, async move |hold, id: u64, items: Batch<()>| {
-        let order = Order { ids: smallvec![id], shared: false };
+        let order = Order { ids: SmallVec::from([id]), shared: false };
         let status = handler.serve_batch(&hold, &order, items.len()).await;
         Ok::<_, Infallible>(items.map(|()| status))
     });

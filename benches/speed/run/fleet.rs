@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use smallvec::smallvec;
+use smallvec::SmallVec;
 use tokio::time::timeout;
 use tower::ServiceExt;
 use tower_lock::Locker;
@@ -64,7 +64,7 @@ impl Fleet {
 /// Takes one lock, so that no run pays for connecting, loading scripts or a store's start-up.
 pub async fn prime(lock: &Lock, load: &Load) {
     let endpoint = lock.endpoint(load, Handler::new(&Load::free(1), 0, None, None));
-    let order = Order { ids: smallvec![fastrand::u64(..1 << 26)], shared: false };
+    let order = Order { ids: SmallVec::from([fastrand::u64(..1 << 26)]), shared: false };
     eventually("a first lock is granted", async || {
         let answer = timeout(PATIENCE, endpoint.clone().oneshot(load.shape.request(&order))).await;
         answer.is_ok_and(|Ok(status)| status.is_success())

@@ -31,7 +31,7 @@ use super::{
 const EXCLUSIVE: u64 = 1 << 32;
 
 type Answer = Result<Response<Body>, Infallible>;
-type Counts<'a> = SmallVec<[&'a AtomicU64; 4]>;
+type Counts<'a> = SmallVec<&'a AtomicU64, 4>;
 
 /// Empty where keys are fresh and there is no work, so that a clone touches no shared count.
 #[derive(Clone)]

@@ -120,7 +120,7 @@ pub fn unused_ids() -> u64 {
 
 /// What one request locks.
 pub struct Order {
-    pub ids: SmallVec<[u64; 4]>,
+    pub ids: SmallVec<u64, 4>,
     pub shared: bool,
 }
 

@@ -81,14 +81,14 @@ impl Shape {
     }
 
     fn uri(self, ids: &[u64]) -> String {
-        let mut digits = itoa::Buffer::new();
+        let mut digits = core::fmt::NumBuffer::new();
         let mut uri = String::with_capacity(32);
         uri.push_str(PATH_START);
         if self == Self::LongSegment {
-            uri.push_str(&"0".repeat(Key::MAX_ID_LEN - digits.format(ids[0]).len()));
+            uri.push_str(&"0".repeat(Key::MAX_ID_LEN - ids[0].format_into(&mut digits).len()));
         }
         for &id in ids {
-            uri.push_str(digits.format(id));
+            uri.push_str(id.format_into(&mut digits));
             uri.push(',');
         }
         uri.pop();

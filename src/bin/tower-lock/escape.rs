@@ -27,7 +27,7 @@ pub fn word(text: &str) -> String {
 
 /// The text that `quoted` stands for, if it is in quotes of either kind.
 pub fn unquote(quoted: &str) -> Option<String> {
-    let inside = |quote| quoted.strip_prefix(quote)?.strip_suffix(quote);
+    let inside = |quote| quoted.strip_circumfix(quote, quote);
     undo(inside('"').or_else(|| inside('\''))?)
 }
 

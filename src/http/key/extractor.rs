@@ -48,7 +48,7 @@ enum Source {
 #[derive(Default)]
 pub(in crate::http) struct Progress {
     steps_done: usize,
-    results: SmallVec<[Ids; 1]>,
+    results: SmallVec<Ids, 1>,
     look_up: Option<BoxFuture<'static, Found>>,
 }
 

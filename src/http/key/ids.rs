@@ -1,13 +1,13 @@
 use std::fmt::{self, Display};
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 use smol_str::{SmolStr, format_smolstr};
 
 use crate::{Cause, Key, Refusal, locker::key::IdPart};
 
 /// What an extractor found: one id, several, or the word that this request needs no lock.
 #[derive(Clone, Debug)]
-pub struct Ids(SmallVec<[Id; 1]>);
+pub struct Ids(SmallVec<Id, 1>);
 
 #[derive(Clone, Debug)]
 struct Id {
@@ -19,7 +19,7 @@ struct Id {
 impl Ids {
     /// Lock this id.
     pub fn one(id: impl Display) -> Self {
-        Self(smallvec![Id::new(id)])
+        Self(SmallVec::from([Id::new(id)]))
     }
 
     /// Lock all of these, or none.
@@ -57,7 +57,7 @@ impl Ids {
     }
 
     fn at_most_a_set(ids: impl Iterator<Item = Id>) -> Result<Self, Refusal> {
-        let ids: SmallVec<_> = ids.take(Key::MAX_SET_LEN + 1).collect();
+        let ids: SmallVec<_, _> = ids.take(Key::MAX_SET_LEN + 1).collect();
         if ids.len() > Key::MAX_SET_LEN {
             let detail = format!("the request names more than {} ids", Key::MAX_SET_LEN);
             return Err(Refusal::new(Cause::KeyInvalid, detail));

@@ -69,7 +69,7 @@ impl Path {
         &self,
         document: &[u8],
         place: &Place,
-    ) -> Result<SmallVec<[T; 1]>, Refusal> {
+    ) -> Result<SmallVec<T, 1>, Refusal> {
         let mut finds = Finds::<T> { ids: SmallVec::new(), repeated: false };
         let mut parser = serde_json::Deserializer::from_slice(document);
         let walk = Walk { steps: &self.0, in_array: false, finds: &mut finds };
@@ -82,7 +82,7 @@ impl Path {
 }
 
 struct Finds<T> {
-    ids: SmallVec<[T; 1]>,
+    ids: SmallVec<T, 1>,
     repeated: bool,
 }
 

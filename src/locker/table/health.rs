@@ -46,9 +46,7 @@ impl Health {
 
     /// Keeps a stray for later, unless there are too many. `is_live` tells which ones have expired.
     pub fn keep_stray(&mut self, id: ClaimId, is_live: impl Fn(ClaimId) -> bool) -> bool {
-        while self.strays.front().is_some_and(|&id| !is_live(id)) {
-            self.strays.pop_front();
-        }
+        while self.strays.pop_front_if(|id| !is_live(*id)).is_some() {}
         let has_room = self.strays.len() < MAX_STRAYS;
         self.strays.extend(has_room.then_some(id));
         has_room

@@ -95,7 +95,7 @@ struct Limits {
 /// What must happen once the table is unlocked, because it runs other people's code.
 #[derive(Default)]
 pub(super) struct Effects {
-    pub wakers: SmallVec<[Waker; 1]>,
+    pub wakers: SmallVec<Waker, 1>,
     pub unused_wakers: Vec<Waker>,
     pub cut_short: Vec<Arc<Validity>>,
     pub confirmations: Vec<(Confirm, Option<StoreError>)>,

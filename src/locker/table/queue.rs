@@ -31,7 +31,7 @@ pub(super) struct Queue {
     /// For a private queue: the common one, which it counts as a user of.
     common: Option<QueueIndex>,
     /// Claims that are not granted yet, oldest first.
-    asking: SmallVec<[ClaimIndex; 4]>,
+    asking: SmallVec<ClaimIndex, 4>,
     /// The granted exclusive claim. While there is one, the queue asks for no other.
     exclusive: Option<ClaimIndex>,
     /// The exclusive claim that was last, while it is being released.

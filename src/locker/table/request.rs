@@ -34,7 +34,7 @@ pub(in crate::locker) struct Access {
     pub validity: Arc<Validity>,
 }
 
-pub(in crate::locker) type Accesses = SmallVec<[Access; 1]>;
+pub(in crate::locker) type Accesses = SmallVec<Access, 1>;
 
 /// At most one of its keys is awaited, and only then, or while it is parked or stalled, may any be unasked.
 pub(super) struct Request {
@@ -49,7 +49,7 @@ pub(super) struct Request {
     pub is_nested: bool,
     pub membership: Membership,
     /// In sorted order. Empty once it has failed.
-    keys: SmallVec<[(QueueIndex, KeyState); 1]>,
+    keys: SmallVec<(QueueIndex, KeyState), 1>,
     missing: u16,
     stage: Stage,
     waker: Option<Waker>,

@@ -118,7 +118,7 @@ impl Table {
 
     fn refuse_hopeless_tries(&mut self, index: QueueIndex) {
         let queue = &self.queues[index];
-        let hopeless: SmallVec<[Waiter; 4]> = if queue.exclusive().is_some() {
+        let hopeless: SmallVec<Waiter, 4> = if queue.exclusive().is_some() {
             queue.waiters.trying().copied().collect()
         } else {
             let claims = || queue.asking().iter().map(|&claim| &self.claims[claim].claim);

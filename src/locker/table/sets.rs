@@ -105,7 +105,7 @@ impl Table {
     /// a deadlock. So it soon gives them back, and takes none that is wanted here.
     pub(super) fn look_ahead(&mut self, queue: QueueIndex, holds_to_come: usize) {
         let next = self.queues[queue].waiters.waiting().take(holds_to_come.min(FARTHEST_AHEAD));
-        let next: SmallVec<[RequestIndex; FARTHEST_AHEAD]> =
+        let next: SmallVec<RequestIndex, FARTHEST_AHEAD> =
             next.filter(|waiter| self.may_look_ahead(waiter)).map(|it| it.request).collect();
         for index in next {
             self.requests[index].set_has_looked_ahead(true);

@@ -16,7 +16,7 @@ use crate::store::{
 const MAX_FOLLOWED: usize = 1024;
 const GRANT_LIMIT: u64 = 1 << 53;
 /// Longer than a locker resends an operation that failed.
-const REFUSAL_MEMORY: Duration = Duration::from_secs(600);
+const REFUSAL_MEMORY: Duration = Duration::from_mins(10);
 
 #[derive(Default)]
 pub(in crate::store) struct Standings {

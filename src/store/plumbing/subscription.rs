@@ -7,7 +7,7 @@ use crate::store::StoreError;
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// Rights can be given later, but each refusal may go into the server's log.
-const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(60);
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_mins(1);
 
 /// How one subscription to a store's wake-ups ended.
 pub(in crate::store) enum Ended {

@@ -1,6 +1,6 @@
 //! One node as the store sees it: its health, its clock, and the withdrawals that it has missed.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem::DropGuard, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -143,21 +143,15 @@ impl Voter {
             let missed = &mut self.state.lock().missed;
             missed.split_off(missed.len().saturating_sub(MISSED_PER_CALL))
         };
-        let mut owed = Owed(self, Ballot { steps, ..Ballot::default() });
-        owed.1.steps.iter_mut().for_each(|step| step.op.waited = None);
-        if owed.1.put_to(&self.node).await.is_ok() {
-            owed.1.steps.clear();
+        // They count as missed again if the call fails or is dropped.
+        let mut owed = DropGuard::new(Ballot { steps, ..Ballot::default() }, |mut ballot| {
+            let missed = &mut self.state.lock().missed;
+            missed.append(&mut ballot.steps);
+            missed.truncate(MAX_MISSED);
+        });
+        owed.steps.iter_mut().for_each(|step| step.op.waited = None);
+        if owed.put_to(&self.node).await.is_ok() {
+            owed.steps.clear();
         }
-    }
-}
-
-/// Missed withdrawals on their way. They count as missed again if the call fails or is dropped.
-struct Owed<'a>(&'a Voter, Ballot);
-
-impl Drop for Owed<'_> {
-    fn drop(&mut self) {
-        let missed = &mut self.0.state.lock().missed;
-        missed.append(&mut self.1.steps);
-        missed.truncate(MAX_MISSED);
     }
 }

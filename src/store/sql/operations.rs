@@ -168,7 +168,7 @@ impl<D: Dialect> SqlStore<D> {
 
     /// Removes the rows that dead instances left behind, about once a lease, for ever.
     async fn keep_sweeping(&self, lease: Duration) {
-        let interval = lease.clamp(Duration::from_secs(1), Duration::from_secs(60));
+        let interval = lease.clamp(Duration::from_secs(1), Duration::from_mins(1));
         loop {
             sleep(interval.mul_f64(0.5 + fastrand::f64())).await;
             // A failure waits for the next round. The locker reports outages.

@@ -45,7 +45,7 @@ impl Shortcut {
     }
 
     fn is_paused(&self) -> bool {
-        self.paused_batches.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
+        self.paused_batches.try_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 }
 

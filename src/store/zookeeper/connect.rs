@@ -16,7 +16,7 @@ use crate::store::{StoreError, consensus::Cluster};
 /// A server that is silent for this long is left for another.
 const SILENCE: Duration = Duration::from_secs(2);
 /// ZooKeeper takes the timeout as 32 bits of milliseconds.
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
+const LONGEST_TIMEOUT: Duration = Duration::from_hours(24);
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A client with a session, and a moment before that session began.

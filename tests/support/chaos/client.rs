@@ -1,7 +1,7 @@
 //! A process that increments the counters for as long as its parent lives, in plain holds and in
 //! batches.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{assert_matches, collections::HashMap, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::select_all};
 use serde::{Deserialize, Serialize};
@@ -79,7 +79,7 @@ async fn submit(locker: &Locker, orders: &Orders, key: usize) -> Option<()> {
 }
 
 async fn back_off(error: Error) {
-    assert!(matches!(error, Error::Busy | Error::Unavailable(_) | Error::Lost), "{error:?}");
+    assert_matches!(error, Error::Busy | Error::Unavailable(_) | Error::Lost);
     sleep(WORK * 10).await;
 }
 

@@ -1,3 +1,5 @@
+use std::assert_matches;
+
 use super::*;
 use crate::store::InstanceId;
 
@@ -152,7 +154,7 @@ fn an_answer_that_a_wake_up_overtook_is_no_loss_but_a_later_one_is() {
     bench.claim.on_wake_up(LEASED, at(305));
     bench.claim.admit(Mode::Exclusive);
     assert!(bench.reply(&overtaken, 310, Ok(WAITING)).is_none());
-    assert!(matches!(bench.exchange(320, 330, Ok(WAITING)), Some(News::Lost { .. })));
+    assert_matches!(bench.exchange(320, 330, Ok(WAITING)), Some(News::Lost { .. }));
 }
 
 #[test]
@@ -165,7 +167,7 @@ fn a_renewal_under_another_grant_is_a_loss() {
 #[test]
 fn a_renewal_that_comes_after_the_lapse_does_not_undo_it() {
     let (mut bench, validity) = Bench::held();
-    assert!(matches!(bench.exchange(9000, 9900, Ok(GRANTED)), Some(News::Lost { .. })));
+    assert_matches!(bench.exchange(9000, 9900, Ok(GRANTED)), Some(News::Lost { .. }));
     assert!(!validity.holds_at(at(9900)));
 }
 

@@ -18,7 +18,7 @@ use super::{channel::Channel, error, tls::Tls};
 use crate::store::{Credentials, StoreError, plumbing::Server};
 
 /// The caller decides how long a reply may take.
-const NO_RESPONSE_LIMIT: Duration = Duration::from_secs(24 * 60 * 60);
+const NO_RESPONSE_LIMIT: Duration = Duration::from_hours(24);
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}

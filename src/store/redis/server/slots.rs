@@ -3,6 +3,7 @@
 //! A lock key is exactly its name, whatever braces that holds, so its line key and its counter
 //! cannot borrow a tag from it. They carry the smallest number that hashes to the same slot.
 
+use core::fmt::NumBuffer;
 use std::sync::LazyLock;
 
 use crc16::{State, XMODEM};
@@ -11,7 +12,7 @@ static TAGS: LazyLock<Vec<String>> = LazyLock::new(|| {
     let mut tags = vec![String::new(); Slot::COUNT.into()];
     let (mut missing, mut candidate) = (Slot::COUNT, 0_u32);
     while missing > 0 {
-        let tag = &mut tags[usize::from(hash(itoa::Buffer::new().format(candidate)))];
+        let tag = &mut tags[usize::from(hash(candidate.format_into(&mut NumBuffer::new())))];
         if tag.is_empty() {
             *tag = format!("{{{candidate}}}");
             missing -= 1;

@@ -16,7 +16,7 @@ const GRACE_WITH_SOME_LEFT: Duration = Duration::from_millis(1500);
 /// How long the word of an authority that can promote an absent replica lasts.
 const WORD_LASTS: Duration = Duration::from_secs(4);
 /// How long a replica is expected back where no authority says that there should be one.
-const VIGIL: Duration = Duration::from_secs(300);
+const VIGIL: Duration = Duration::from_mins(5);
 
 /// The replicas that are online. Each acknowledges at least once a second while it can.
 #[derive(Clone, Copy, Debug, Default)]

@@ -23,7 +23,7 @@ use super::{
 const TICK: Duration = Duration::from_millis(500);
 /// The least time between two looks, however many alarms there are.
 const LEAST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const LONGEST_PAUSE: Duration = Duration::from_mins(1);
 const TIME_LIMIT: Duration = Duration::from_secs(3);
 /// Enough for a slow connection, yet a question that an outage swallowed is soon asked again.
 const CONSULT_LIMIT: Duration = Duration::from_secs(5);

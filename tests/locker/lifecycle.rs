@@ -149,6 +149,7 @@ async fn a_holder_hears_that_a_shutdown_has_begun() {
 /// A task that owns a guard.
 struct Task(#[expect(dead_code)] Guard);
 
+#[expect(clippy::manual_noop_waker, reason = "dropping it releases the guard")]
 impl Wake for Task {
     fn wake(self: Arc<Self>) {}
 }

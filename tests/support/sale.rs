@@ -147,8 +147,9 @@ pub fn cargo() -> Command {
 
 fn build_shop() -> PathBuf {
     let test = env::current_exe().expect("the test has a path");
-    let profile = test.ancestors().nth(2).and_then(Path::file_name).expect("in <profile>/deps");
     let target_dir = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().expect("in <target>/tmp");
+    let profile = test.strip_prefix(target_dir).ok().and_then(|path| path.iter().next());
+    let profile = profile.expect("in <target>/<profile>");
 
     let mut cargo = cargo();
     cargo.current_dir(env!("CARGO_MANIFEST_DIR"));

@@ -2,15 +2,19 @@
 
 use std::{
     cell::RefCell,
+    collections::HashMap,
     time::{Duration, Instant},
 };
 
 use futures_util::future::join_all;
 use tokio::time::sleep;
-use tower_lock::store::{Action, RedisStore, Store};
+use tower_lock::{
+    Locker,
+    store::{Action, RedisStore, Store},
+};
 
 use crate::{
-    client::{Client, Log, assert_names, hands_over, patient_locker, waiter},
+    client::{Client, Log, assert_names, hands_over, is_granted, patient_locker, waiter},
     support::{
         process::eventually,
         redis::RedisServer,
@@ -56,6 +60,76 @@ async fn a_replaced_primary_is_left_although_it_keeps_its_sockets_and_its_role()
     client.send(Action::Withdraw, &held).await.unwrap();
     assert!(!new.query::<bool>(&["EXISTS", "held"]).await);
     assert!(old.is_primary().await && old.query::<bool>(&["EXISTS", "held"]).await);
+}
+
+/// A rolling upgrade: a replica is restarted, and promoted as soon as it is in step.
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_replica_that_returns_and_is_promoted_unseen_ends_the_grants_of_the_old_primary() {
+    let servers = Sentinel::start(&Setup::default()).await;
+    let [old, heir, loyal] = &servers.nodes[..] else { panic!("there are three nodes") };
+    // Draws out the time in which the old primary keeps its other replica.
+    for node in [old, loyal] {
+        node.run(&["ACL", "SETUSER", "default", "-client", "-slaveof", "-replicaof"]).await;
+    }
+    loyal.run(&["CONFIG", "SET", "replica-priority", "0"]).await;
+    heir.kill();
+    let client = Client::new(&servers.url());
+    client.take("before").await;
+
+    heir.restart().await;
+    old.replicated_to(2).await;
+    eventually("the first sentinel would promote only the heir", async || {
+        let ask = ["SENTINEL", "REPLICAS", SERVICE];
+        let replicas: Vec<HashMap<String, String>> = servers.sentinels[0].query(&ask).await;
+        replicas.iter().any(|replica| replica["slave-priority"] == "0")
+    })
+    .await;
+    servers.fail_over().await;
+    assert!(heir.is_primary().await && old.has_replicas(1).await);
+
+    client.take("after").await;
+    assert!(heir.query::<bool>(&["EXISTS", "after"]).await, "the old primary granted it");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn replicas_that_reconnect_fail_no_call_even_with_no_sentinel_to_ask() {
+    let servers = Sentinel::start(&Setup::default()).await;
+    let (primary, client) = (&servers.nodes[0], Client::new(&servers.url()));
+    client.take("before").await;
+    servers.sentinels.iter().for_each(|sentinel| sentinel.kill());
+
+    primary.run(&["CLIENT", "KILL", "TYPE", "replica"]).await;
+    primary.replicated_to(2).await;
+    let reply = client.send(Action::Try, &client.claim("after")).await;
+    assert!(is_granted(&reply), "{reply:?}");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn steady_calls_do_not_keep_silent_sentinels_from_being_given_up_on() {
+    let servers = Sentinel::start(&Setup::default()).await;
+    let (primary, client) = (&servers.nodes[0], Client::new(&servers.url()));
+    client.take("before").await;
+    servers.sentinels.iter().for_each(|sentinel| sentinel.freeze());
+
+    primary.run(&["CLIENT", "KILL", "TYPE", "replica"]).await;
+    primary.replicated_to(2).await;
+    join_all(["a", "b", "c"].map(|name| client.take(name))).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn an_instance_starts_while_a_host_with_a_replica_and_a_sentinel_is_down() {
+    let servers = Sentinel::start(&Setup::default()).await;
+    servers.nodes[2].kill();
+    servers.sentinels[2].kill();
+    let one_left = async || servers.nodes[0].says(&["INFO"], "connected_slaves:1").await;
+    eventually("the replica is gone", one_left).await;
+
+    let locker = Locker::connect(&servers.url()).await.unwrap();
+    drop(locker.try_lock("key").await.unwrap());
 }
 
 #[tokio::test]

@@ -1,11 +1,20 @@
 //! Asks the sentinels where the primary is.
 
-use std::collections::HashMap;
+use std::{
+    collections::HashMap,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
+
+use tokio::time::timeout;
 
 use super::server::{
     Address, Authority, Dialer, Endpoint, Oversight, RedisUrl, Session, Verdict, canvass, error,
 };
 use crate::store::{StoreError, async_trait};
+
+/// After this the sentinels count as unreachable.
+const SILENCE: Duration = Duration::from_secs(4);
 
 pub(super) struct Sentinels {
     sentinels: Vec<Endpoint>,
@@ -13,6 +22,8 @@ pub(super) struct Sentinels {
     /// For the data nodes.
     dialer: Dialer,
     failure: String,
+    /// How many replicas they listed when they last answered.
+    replicas: AtomicUsize,
 }
 
 /// One sentinel's view.
@@ -21,6 +32,20 @@ struct Opinion {
     epoch: u64,
     /// `None` while this sentinel is promoting a replica.
     primary: Option<Address>,
+    mood: Mood,
+    replicas: usize,
+    /// How many sentinels there are, itself included.
+    sentinels: usize,
+}
+
+/// What a sentinel makes of the primary that it names.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mood {
+    Content,
+    /// It cannot reach it, and would vote to replace it.
+    Worried,
+    /// It has the quorum to replace it, and may do so even if the primary is back.
+    Resolved,
 }
 
 impl Sentinels {
@@ -36,17 +61,20 @@ impl Sentinels {
                 "cannot find the primary of `{}` through the sentinels at {names}",
                 url.service
             ),
+            replicas: AtomicUsize::new(usize::MAX),
         }
     }
 
-    /// The primary according to the latest failover that any sentinel knows of, and how many agree.
-    async fn poll(&self) -> Result<(Address, usize), StoreError> {
-        let opinions = canvass(self.sentinels.iter().map(|sentinel| self.ask(sentinel))).await?;
+    /// The primary according to the latest failover that any sentinel knows of, and those that agree.
+    async fn poll(&self) -> Result<(Address, Vec<Opinion>), StoreError> {
+        let mut opinions =
+            canvass(self.sentinels.iter().map(|sentinel| self.ask(sentinel))).await?;
         let agreeing = |primary| opinions.iter().filter(|it| it.primary == primary).count();
         let rank = |it: &&Opinion| (it.epoch, it.primary.is_none(), agreeing(it.primary.clone()));
         let primary = opinions.iter().max_by_key(rank).and_then(|latest| latest.primary.clone());
-        let count = agreeing(primary.clone());
-        Ok((primary.ok_or_else(|| StoreError::transient("a failover is under way"))?, count))
+        opinions.retain(|opinion| opinion.primary == primary);
+        self.replicas.store(opinions.iter().map(|it| it.replicas).max().unwrap_or(0), Relaxed);
+        Ok((primary.ok_or_else(|| StoreError::transient("a failover is under way"))?, opinions))
     }
 
     async fn ask(&self, sentinel: &Endpoint) -> Result<Opinion, StoreError> {
@@ -71,7 +99,15 @@ impl Sentinels {
             }
             _ => None,
         };
-        Ok(Opinion { epoch, primary })
+        let mood = match (field("failover-state"), field("flags")) {
+            ("wait_start", _) => Mood::Resolved,
+            ("", flags) if flags.contains("o_down") => Mood::Resolved,
+            ("", flags) if flags.contains("s_down") => Mood::Worried,
+            _ => Mood::Content,
+        };
+        let count = |name| field(name).parse::<usize>().map_err(|_| error::malformed());
+        let (replicas, sentinels) = (count("num-slaves")?, count("num-other-sentinels")? + 1);
+        Ok(Opinion { epoch, primary, mood, replicas, sentinels })
     }
 }
 
@@ -88,14 +124,53 @@ impl Authority for Sentinels {
     }
 
     async fn verdict(&self, session: &Session) -> Verdict {
-        match self.poll().await {
-            Ok((primary, _)) if session.endpoint.address() != Some(&primary) => Verdict::Replaced,
-            Ok((_, agreeing)) if agreeing > self.sentinels.len() / 2 => Verdict::Named,
-            _ => Verdict::Unknown,
+        let opinions = match timeout(SILENCE, self.poll()).await {
+            Ok(Ok((primary, _))) if session.endpoint.address() != Some(&primary) => {
+                return Verdict::Replaced;
+            }
+            Ok(Ok((_, opinions))) => opinions,
+            _ => Vec::new(),
+        };
+        // None is promoted while all of them follow this server.
+        if session.has_replicas(self.replicas.load(Relaxed)) {
+            return Verdict::Assured;
         }
+        tally(&opinions, self.sentinels.len())
     }
 
     fn oversight(&self) -> Oversight {
         Oversight::Sentinels
+    }
+}
+
+/// What it means that these sentinels, of so many that were `asked`, name a server.
+fn tally(opinions: &[Opinion], asked: usize) -> Verdict {
+    let content = opinions.iter().filter(|it| it.mood == Mood::Content).count();
+    if content <= asked / 2 || opinions.iter().any(|it| it.mood == Mood::Resolved) {
+        Verdict::Unknown
+    } else if opinions.iter().all(|it| opinions.len() >= it.sentinels) {
+        Verdict::Assured
+    } else {
+        Verdict::Named
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Mood::*, *};
+
+    #[test]
+    fn it_takes_a_content_majority_to_name_a_server_and_every_sentinel_to_be_sure() {
+        let of_three = |moods: &[Mood], asked| {
+            let opinion =
+                |&mood| Opinion { epoch: 0, primary: None, mood, replicas: 2, sentinels: 3 };
+            tally(&Vec::from_iter(moods.iter().map(opinion)), asked)
+        };
+        assert_eq!(of_three(&[Content, Content, Worried], 3), Verdict::Assured);
+        assert_eq!(of_three(&[Content, Content], 3), Verdict::Named);
+        assert_eq!(of_three(&[Content], 1), Verdict::Named);
+        assert_eq!(of_three(&[Content, Worried, Worried], 3), Verdict::Unknown);
+        assert_eq!(of_three(&[Content, Content, Resolved], 3), Verdict::Unknown);
+        assert_eq!(of_three(&[], 3), Verdict::Unknown);
     }
 }

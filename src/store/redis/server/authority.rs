@@ -24,6 +24,8 @@ pub enum Oversight {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
+    /// Named, and no promotion can have escaped the authority.
+    Assured,
     Named,
     Replaced,
     Unknown,

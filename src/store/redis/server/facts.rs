@@ -54,12 +54,14 @@ impl Facts {
             Value::ServerError(cause) if !error::is_lacking(&cause) => {
                 Err(error::explain(cause.into()))
             }
-            reply => Ok(Self::read(reply)),
+            reply => Ok(Self::read([reply])),
         }
     }
 
-    pub fn read(reply: Value) -> Self {
-        let info: InfoDict = from_redis_value(reply).unwrap_or_else(|_| InfoDict::new(""));
+    /// Reads the replies to `INFO`, whole or by section.
+    pub fn read(replies: impl IntoIterator<Item = Value>) -> Self {
+        let sections = replies.into_iter().flat_map(from_redis_value::<String>);
+        let info = InfoDict::new(&String::from_iter(sections));
         let field = |name: &str| info.get::<String>(name).unwrap_or_default();
         let listed = info.get::<usize>("connected_slaves");
         let (mut replicas, mut doubtful) = (Replicas::default(), 0);
@@ -72,6 +74,12 @@ impl Facts {
                 }
                 _ => {}
             }
+        }
+        let arrivals =
+            Option::zip(info.get::<u64>("sync_full"), info.get::<u64>("sync_partial_ok"));
+        if let Some((full, partial)) = arrivals {
+            // `CONFIG RESETSTAT` leaves fewer arrivals than replicas.
+            replicas.departures = (full + partial).wrapping_sub(listed.unwrap_or(0) as u64);
         }
         Self {
             run_id: info.get("run_id"),

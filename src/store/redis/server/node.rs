@@ -142,7 +142,12 @@ impl Node {
             let session = self.session().await.inspect_err(|_| self.authority.doubt())?;
             let calls = write(&session.view(self.authority.first_slot()));
             match session.run(&calls).await {
-                Ok((replies, replication)) => {
+                Ok((replies, mut replication)) => {
+                    if let Replication::Doubted = replication
+                        && Box::pin(self.dispel_doubt(&session)).await
+                    {
+                        replication = Replication::Enough;
+                    }
                     let read = |(call, reply)| self.read(call, reply, &replication);
                     return Ok(calls.iter().zip(replies).map(read).collect());
                 }
@@ -187,7 +192,10 @@ impl Node {
         }
         let acknowledged = match replication {
             Replication::Failed(error) => Err(error.clone()),
-            _ => Ok(()),
+            Replication::Doubted => Err(StoreError::transient(
+                "a replica has left the Redis primary, and the sentinels may have promoted it",
+            )),
+            Replication::Enough | Replication::NotAwaited => Ok(()),
         };
         Ok(Answer { counter: counter as u64, items, acknowledged })
     }
@@ -211,6 +219,12 @@ impl Node {
             standing.is_short() || standing.lives_on_word()
         };
         if needs_word && self.authority.oversight() != Oversight::None {
+            self.consult(&session).await;
+        }
+        // Or no instance could start while one sentinel and one replica are down.
+        let doubt_ends_at = session.standing.lock().doubt_ends_at().filter(|_| session.is_open());
+        if let Some(end) = doubt_ends_at.filter(|&end| last.is_none() && end > Instant::now()) {
+            sleep_until(end).await;
             self.consult(&session).await;
         }
 

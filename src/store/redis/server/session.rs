@@ -3,7 +3,7 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use redis::{RedisResult, ServerError, Value};
+use redis::{Cmd, RedisResult, ServerError, Value};
 use tokio::time::Instant;
 
 use super::{
@@ -11,7 +11,7 @@ use super::{
     channel::{Channel, REPLICA_TIME_LIMIT},
     error,
     facts::{self, Eviction, Facts, Shape},
-    standing::{Demand, Replicas, Standing},
+    standing::{Demand, Standing},
 };
 use crate::store::StoreError;
 
@@ -38,6 +38,8 @@ pub(super) enum Replication {
     /// As far as they need to.
     Enough,
     NotAwaited,
+    /// Far enough only if the authority says that a replica which left was not promoted.
+    Doubted,
     Failed(StoreError),
 }
 
@@ -76,7 +78,7 @@ impl Session {
             channel,
             context,
         };
-        session.count_replicas();
+        session.count_replicas(|_| {});
         Ok(session)
     }
 
@@ -113,12 +115,12 @@ impl Session {
     pub(super) async fn look(&self, authority: &dyn Authority) -> Result<(), StoreError> {
         let facts = Facts::ask(&self.channel).await?;
         refuse_replica(&facts).inspect_err(|_| self.channel.ended.cancel())?;
-        let before = std::mem::replace(&mut self.known.lock().facts, facts).eviction;
+        let before = self.eviction();
+        self.count_replicas(|known| known.facts = facts);
         if before == Eviction::Never && self.eviction() != Eviction::Never {
             // Their renewals put the running holds on record.
             self.context.lockers.check_all();
         }
-        self.count_replicas();
         // A slot on the move may have spoilt the first try.
         if self.known.lock().shape == Shape::BySlot && authority.first_slot().is_some() {
             let shape = facts::try_cluster_shape(&self.channel, &authority.some_slots()).await?;
@@ -138,8 +140,7 @@ impl Session {
         };
         if is_worth_it && self.context.replicas.is_none() {
             let found = facts::try_replica(&self.endpoint.connect().await?, slot).await?;
-            self.known.lock().has_hidden_replica = found;
-            self.count_replicas();
+            self.count_replicas(|known| known.has_hidden_replica = found);
         }
         Ok(())
     }
@@ -176,26 +177,52 @@ impl Session {
         match demand {
             Demand::Nothing => Ok((self.channel.send_all(commands).await?, Replication::Enough)),
             _ if !grants => Ok((self.channel.send_all(commands).await?, Replication::NotAwaited)),
-            Demand::Acknowledgements(needed) => {
-                let (replies, wait) =
-                    self.channel.send_and_wait(commands.collect(), needed).await?;
-                Ok((replies, self.read_wait(wait, needed)))
-            }
-            Demand::NoReplica => {
-                let info = redis::cmd("INFO").arg("replication").take();
-                let mut replies = self.channel.send_all(commands.chain([info])).await?;
-                let replicas = Facts::read(replies.pop().unwrap_or(Value::Nil)).replicas;
-                if replicas.prompt == 0 {
-                    return Ok((replies, Replication::Enough));
-                }
-                self.standing.lock().counted(replicas, Instant::now());
+            _ => Box::pin(self.replicate(commands.collect(), demand)).await,
+        }
+    }
+
+    /// Sends commands that grant, and finds out whether a failover would keep what they wrote.
+    async fn replicate(
+        &self,
+        mut commands: Vec<Cmd>,
+        demand: Demand,
+    ) -> RedisResult<(Vec<Value>, Replication)> {
+        let calls = commands.len();
+        let sections: &[&str] = match demand {
+            // In this order, a replica that arrives between the two cannot hide a departure.
+            _ if self.standing.lock().minds_departures() => &["replication", "stats"],
+            Demand::NoReplica => &["replication"],
+            _ => &[],
+        };
+        commands.extend(sections.iter().map(|section| redis::cmd("INFO").arg(section).take()));
+
+        let (mut replies, mut replication) = self.send_for(commands, demand.replicas()).await?;
+        if !sections.is_empty() {
+            let replicas = Facts::read(replies.drain(calls..)).replicas;
+            self.count_replicas(|known| known.facts.replicas = replicas);
+            let needed = self.demand().replicas();
+            if matches!(replication, Replication::Enough) && needed > demand.replicas() {
                 // A WAIT covers all that its connection has written.
-                let needed =
-                    if let Demand::Acknowledgements(all) = self.demand() { all } else { 1 };
-                let (_, wait) = self.channel.send_and_wait(Vec::new(), needed).await?;
-                Ok((replies, self.read_wait(wait, needed)))
+                (_, replication) = self.send_for(Vec::new(), needed).await?;
             }
         }
+        if matches!(replication, Replication::Enough) && self.standing.lock().is_in_doubt() {
+            replication = Replication::Doubted;
+        }
+        Ok((replies, replication))
+    }
+
+    /// Sends commands that this many replicas have to acknowledge.
+    async fn send_for(
+        &self,
+        commands: Vec<Cmd>,
+        replicas: usize,
+    ) -> RedisResult<(Vec<Value>, Replication)> {
+        if replicas == 0 {
+            return Ok((self.channel.send_all(commands).await?, Replication::Enough));
+        }
+        let (replies, wait) = self.channel.send_and_wait(commands, replicas).await?;
+        Ok((replies, self.read_wait(wait, replicas)))
     }
 
     fn read_wait(&self, reply: Value, needed: usize) -> Replication {
@@ -236,13 +263,19 @@ impl Session {
         self.standing.lock().demand(Instant::now())
     }
 
-    fn count_replicas(&self) {
-        let replicas = match &*self.known.lock() {
-            Known { facts, has_hidden_replica: true, .. } if facts.hides_replicas() => {
-                Replicas { attached: 1, prompt: 1 }
-            }
-            known => known.facts.replicas,
-        };
+    /// Whether this many replicas, and all that grants need, kept up when they were last counted.
+    pub fn has_replicas(&self, count: usize) -> bool {
+        self.standing.lock().has_replicas(count)
+    }
+
+    /// Counts under the lock of the `change`, so that an older reply cannot take this one's place.
+    fn count_replicas(&self, change: impl FnOnce(&mut Known)) {
+        let mut known = self.known.lock();
+        change(&mut known);
+        let mut replicas = known.facts.replicas;
+        if known.has_hidden_replica && known.facts.hides_replicas() {
+            (replicas.attached, replicas.prompt) = (1, 1);
+        }
         self.standing.lock().counted(replicas, Instant::now());
     }
 }

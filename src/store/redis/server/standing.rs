@@ -3,6 +3,10 @@
 //! A primary that has a replica can be replaced by it, and the first sign is that the replica goes
 //! away. So a grant needs the replicas' acknowledgement, and that demand is lowered only when they
 //! have been gone for a while and the server's authority still names it.
+//!
+//! Sentinels leave a replaced primary its other replicas for a while, so there acknowledgements
+//! alone prove nothing: the promoted replica may have come and gone uncounted. Each grant therefore
+//! counts the replicas that have ever left, and after any departure the sentinels are asked first.
 
 use std::time::Duration;
 
@@ -15,6 +19,8 @@ const GRACE: Duration = Duration::from_secs(2);
 const GRACE_WITH_SOME_LEFT: Duration = Duration::from_millis(1500);
 /// How long the word of an authority that can promote an absent replica lasts.
 const WORD_LASTS: Duration = Duration::from_secs(4);
+/// How long a sentinel that cannot be asked has to tell the others of a replica that it promoted.
+const ANNOUNCEMENT: Duration = Duration::from_millis(2500);
 /// How long a replica is expected back where no authority says that there should be one.
 const VIGIL: Duration = Duration::from_mins(5);
 
@@ -25,6 +31,8 @@ pub struct Replicas {
     pub attached: usize,
     /// Those that have not missed a turn.
     pub prompt: usize,
+    /// Changes whenever one disconnects, online or not.
+    pub departures: u64,
 }
 
 impl Replicas {
@@ -43,6 +51,12 @@ pub enum Demand {
     Acknowledgements(usize),
 }
 
+impl Demand {
+    pub fn replicas(self) -> usize {
+        if let Self::Acknowledgements(count) = self { count } else { 0 }
+    }
+}
+
 pub struct Standing {
     /// The user's own number, which nothing changes.
     fixed: Option<usize>,
@@ -59,6 +73,16 @@ pub struct Standing {
     is_sole_heir: bool,
     vigil_ends: Option<Instant>,
     can_wait: bool,
+    departures: Option<u64>,
+    doubt: Option<Doubt>,
+}
+
+/// A replica has left, and the sentinels have yet to say that it was not promoted.
+#[derive(Clone, Copy)]
+struct Doubt {
+    noticed: Instant,
+    /// From when the word of a mere majority ends it.
+    announced_by: Instant,
 }
 
 impl Standing {
@@ -77,6 +101,8 @@ impl Standing {
             is_sole_heir: promoted,
             vigil_ends: None,
             can_wait: true,
+            departures: None,
+            doubt: None,
         }
     }
 
@@ -96,9 +122,31 @@ impl Standing {
         }
     }
 
-    /// Whether replicas are missing that grants still need.
+    /// Whether grants lack replicas that they still need, or the authority's word.
     pub fn is_short(&self) -> bool {
-        self.last_wait_failed || self.fixed.is_none() && self.can_wait && self.present < self.needed
+        self.last_wait_failed
+            || self.is_in_doubt()
+            || self.fixed.is_none() && self.can_wait && self.present < self.needed
+    }
+
+    /// Whether each grant has to be followed by a count of departures.
+    pub fn minds_departures(&self) -> bool {
+        self.oversight == Oversight::Sentinels && self.fixed.is_none() && self.can_wait
+    }
+
+    /// Whether no grant counts, however many replicas acknowledge it.
+    pub fn is_in_doubt(&self) -> bool {
+        self.doubt_ends_at().is_some()
+    }
+
+    /// When the word of a mere majority will end the doubt, if there is one.
+    pub fn doubt_ends_at(&self) -> Option<Instant> {
+        self.doubt.filter(|_| self.minds_departures()).map(|doubt| doubt.announced_by)
+    }
+
+    /// Whether so many replicas keep up, and no fewer than grants need.
+    pub fn has_replicas(&self, count: usize) -> bool {
+        self.present >= count.max(self.needed).max(1)
     }
 
     /// Whether it grants without a replica that exists, and could be promoted.
@@ -122,6 +170,12 @@ impl Standing {
     }
 
     pub fn counted(&mut self, replicas: Replicas, now: Instant) {
+        let before = self.departures.replace(replicas.departures);
+        if before != self.departures {
+            let has_lost_none = before.is_none() && replicas.departures == 0;
+            let announced_by = if has_lost_none { now } else { now + ANNOUNCEMENT };
+            self.doubt = Some(Doubt { noticed: now, announced_by });
+        }
         // One that was given up on has to keep up before it is relied on again.
         let reliable = if self.has_lowered { replicas.prompt } else { replicas.attached };
         let wanted =
@@ -153,12 +207,20 @@ impl Standing {
         self.fixed.is_none() && std::mem::replace(&mut self.can_wait, false)
     }
 
+    /// As [`named`](Self::named), by an authority that rules out a promotion.
+    pub fn assured(&mut self, asked_at: Instant) -> bool {
+        self.doubt.take_if(|doubt| asked_at >= doubt.noticed);
+        self.named(asked_at)
+    }
+
     /// The authority, asked at `asked_at`, named this server. Returns whether that makes it give up
     /// on a replica.
     pub fn named(&mut self, asked_at: Instant) -> bool {
+        self.doubt.take_if(|doubt| asked_at >= doubt.announced_by);
         self.named_at = Some(asked_at);
         let grace = if self.present > 0 { GRACE_WITH_SOME_LEFT } else { GRACE };
         let lowers = self.fixed.is_none()
+            && !self.is_in_doubt()
             && self.present < self.needed
             && self.enough_at.is_none_or(|enough_at| asked_at >= enough_at + grace);
         if lowers {
@@ -185,7 +247,7 @@ mod tests {
     use super::{Demand::*, *};
 
     fn online(count: usize) -> Replicas {
-        Replicas { attached: count, prompt: count }
+        Replicas { attached: count, prompt: count, departures: 0 }
     }
 
     fn clock() -> impl Fn(f64) -> Instant {
@@ -219,7 +281,7 @@ mod tests {
         standing.counted(online(1), at(9.0));
         assert!(!standing.named(at(9.0)));
 
-        let silent = Replicas { attached: 1, prompt: 0 };
+        let silent = Replicas { prompt: 0, ..online(1) };
         standing.counted(silent, at(10.0));
         assert!(standing.named(at(10.0)));
         standing.counted(silent, at(11.0));
@@ -233,8 +295,37 @@ mod tests {
         standing.counted(online(1), at(1.0));
         standing.named(at(1.0));
         assert_eq!(standing.demand(at(1.0)), Acknowledgements(2));
+        assert!(!standing.has_replicas(1), "the sentinels' last count may be out of date");
         standing.named(at(2.0));
         assert_eq!(standing.demand(at(99.0)), Acknowledgements(1));
+    }
+
+    #[test]
+    fn under_sentinel_a_departure_is_doubted_until_all_deny_a_promotion_or_it_would_be_known() {
+        let (mut standing, at) = (Standing::new(None, Oversight::Sentinels, false), clock());
+        standing.counted(online(1), at(0.0));
+        assert!(standing.is_in_doubt(), "it may have been replaced just before it was met");
+        standing.named(at(0.0));
+        assert!(!standing.is_in_doubt());
+
+        standing.counted(Replicas { departures: 1, ..online(1) }, at(10.0));
+        standing.assured(at(9.9));
+        standing.named(at(12.0));
+        assert!(standing.is_in_doubt() && standing.is_short());
+        standing.named(at(12.5));
+        assert!(!standing.is_in_doubt());
+
+        standing.counted(Replicas { departures: 2, ..online(0) }, at(20.0));
+        assert!(!standing.named(at(20.0)), "lowered on a word that may be out of date");
+        assert!(standing.assured(at(20.0)) && !standing.is_in_doubt());
+    }
+
+    #[test]
+    fn a_departure_from_before_the_first_meeting_is_doubted_too() {
+        let (mut standing, at) = (Standing::new(None, Oversight::Sentinels, false), clock());
+        standing.counted(Replicas { departures: 1, ..online(1) }, at(0.0));
+        standing.named(at(0.0));
+        assert_eq!(standing.doubt_ends_at(), Some(at(2.5)));
     }
 
     #[test]

@@ -149,19 +149,39 @@ impl Node {
     /// Asks the authority whether the session's server is still the primary, and acts on that.
     pub(super) async fn consult(&self, session: &Session) {
         let asked_at = Instant::now();
-        match self.authority.verdict(session).await {
-            Verdict::Named if session.standing.lock().named(asked_at) => tracing::warn!(
-                "a replica of the Redis primary is gone, so grants go on without it; a failover \
-                 before it is back may lose them"
-            ),
+        let gives_up = match self.authority.verdict(session).await {
+            Verdict::Assured => session.standing.lock().assured(asked_at),
+            Verdict::Named => session.standing.lock().named(asked_at),
+            Verdict::Unknown => false,
             Verdict::Replaced => {
                 session.standing.lock().replaced(Instant::now());
                 session.channel.ended.cancel();
                 self.authority.doubt();
                 self.context.alarm.notify_one();
+                false
             }
-            Verdict::Named | Verdict::Unknown => {}
+        };
+        if gives_up {
+            tracing::warn!(
+                "a replica of the Redis primary is gone, so grants go on without it; a failover \
+                 before it is back may lose them"
+            );
         }
+    }
+
+    /// Asks about a replica that left, so that a harmless departure costs a call only that time.
+    /// Returns whether grants count again.
+    pub(super) async fn dispel_doubt(self: &Arc<Self>, session: &Arc<Session>) -> bool {
+        // In a task, since silent sentinels take longer than a call waits.
+        if let Ok(turn) = self.upkeep.consulting.clone().try_lock_owned() {
+            let (node, session) = (self.clone(), session.clone());
+            tokio::spawn(async move {
+                let _ = timeout(CONSULT_LIMIT, node.consult(&session)).await;
+                drop(turn);
+            });
+        }
+        let _ = timeout(CATCH_UP_LIMIT, self.upkeep.consulting.lock()).await;
+        !session.standing.lock().is_in_doubt()
     }
 
     /// Missing replicas should be given up on before the next call, and a counter that is not kept

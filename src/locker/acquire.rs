@@ -10,14 +10,14 @@ use std::{
 
 use smallvec::SmallVec;
 use smol_str::SmolStr;
-use tracing::{Span, field::Empty};
+use tracing::Span;
 
 use super::{
     Error, Guard, Hold, Key, Lease, Locker, Options, Wait,
     clock::Moment,
     held_key::{HeldKey, HeldKeys},
     table::{Accesses, RequestIndex, Table},
-    telemetry::Outcome,
+    telemetry::{self, Outcome},
 };
 use crate::{locker::run::scope, store::Mode};
 
@@ -223,8 +223,14 @@ impl Ask {
         let Some((name, key)) = self.wanted.first() else {
             return Poll::Ready(Ok((Accesses::new(), None)));
         };
-        let (engine, resource, key) = (self.locker.engine(), key.resource(), name.as_str());
-        let span = tracing::info_span!("lock.wait", resource, key, outcome = Empty);
+        let (engine, resource) = (self.locker.engine(), key.resource());
+        let span = telemetry::wait_span(resource, name);
+        if self.wanted.len() == 1
+            && let Some((access, now)) = engine.enter_at_once(name, resource, &self.options)
+        {
+            self.report(&span, Outcome::Acquired, None);
+            return Poll::Ready(Ok(([access].into(), Some(now))));
+        }
         let (index, now, outcome) = engine.poll_request(|table| self.request(table), cx.waker());
         let Poll::Ready(outcome) = outcome else {
             engine.telemetry.meters(resource).wait_began();
@@ -242,11 +248,11 @@ impl Ask {
         }
     }
 
-    fn finish(mut self, mut keys: HeldKeys, entry: Entry) -> Result<Guard, Error> {
+    fn finish(mut self: Box<Self>, mut keys: HeldKeys, entry: Entry) -> Result<Guard, Error> {
         let (accesses, entered_at) =
             entry.inspect_err(|_| _ = HeldKey::leave_all(&keys, &self.locker, || None))?;
         let is_mixed = !keys.is_empty() && !self.wanted.is_empty();
-        for ((name, key), access) in std::iter::zip(self.wanted.drain(..), accesses) {
+        for ((name, key), access) in std::iter::zip(std::mem::take(&mut self.wanted), accesses) {
             keys.push(Arc::new(HeldKey::new(name, key, self.options.mode, access)));
         }
         if is_mixed {

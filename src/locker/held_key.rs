@@ -9,7 +9,7 @@ use smol_str::SmolStr;
 use super::{
     Key, Locker,
     clock::Moment,
-    table::{Access, ClaimIndex, Confirm, Table},
+    table::{Access, Confirm, Table},
 };
 use crate::store::Mode;
 
@@ -62,13 +62,17 @@ impl HeldKey {
         mut confirm: impl FnMut() -> Option<Confirm>,
     ) -> Option<Moment> {
         let last_out = keys.iter().filter(|held| held.entries.fetch_sub(1, Ordering::AcqRel) == 1);
-        let claims: SmallVec<ClaimIndex, 4> =
-            last_out.filter_map(|held| held.access.claim).collect();
-        (!claims.is_empty()).then(|| {
-            locker.engine().change(|table| {
-                claims.into_iter().for_each(|claim| table.release(claim, confirm()));
-                table.now()
-            })
-        })
+        let mut claims = last_out.filter_map(|held| held.access.claim).peekable();
+        claims.peek()?;
+        let engine = locker.engine();
+        Some(engine.change(|table| {
+            for claim in claims {
+                match (confirm(), engine.immediate_store()) {
+                    (None, Some(store)) => table.release_at_once(claim, store),
+                    (confirm, _) => table.release(claim, confirm),
+                }
+            }
+            table.now()
+        }))
     }
 }

@@ -16,6 +16,7 @@ use super::{
     clock::Clock,
     held_key::{HeldKey, HeldKeys},
     table::Access,
+    telemetry,
     watch::{Lost, Watch},
 };
 use crate::store::Mode;
@@ -44,8 +45,7 @@ struct HoldState {
 impl Hold {
     pub(super) fn new(locker: Locker, keys: HeldKeys, owner: Option<Hold>) -> Self {
         let HeldKey { key, name, access: Access { fence, .. }, .. } = &*keys[0];
-        let (resource, key) = (key.resource(), name.as_str());
-        let span = tracing::info_span!("lock.hold", resource, key, fence);
+        let span = telemetry::hold_span(key.resource(), name, *fence);
         let hold = Self(Arc::new(HoldState {
             locker,
             keys,

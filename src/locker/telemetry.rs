@@ -5,6 +5,7 @@ use std::time::Duration;
 use smol_str::SmolStr;
 #[cfg(not(feature = "metrics"))]
 use tokio::time::Instant;
+use tracing::{Span, field::Empty, level_filters::LevelFilter};
 
 use super::Error;
 use crate::store::StoreError;
@@ -18,6 +19,19 @@ pub(super) enum Event {
     ReleaseFailed(&'static str),
     StoreFailing(StoreError),
     StoreRecovered,
+}
+
+pub(super) fn wait_span(resource: &'static str, key: &str) -> Span {
+    if_traced(|| tracing::info_span!("lock.wait", resource, key, outcome = Empty))
+}
+
+pub(super) fn hold_span(resource: &'static str, key: &str, fence: i64) -> Span {
+    if_traced(|| tracing::info_span!("lock.hold", resource, key, fence))
+}
+
+/// With no subscriber, a span would offer each of its steps to the `log` crate.
+fn if_traced(span: impl FnOnce() -> Span) -> Span {
+    if LevelFilter::current() >= LevelFilter::INFO { span() } else { Span::none() }
 }
 
 /// How a wait ended.

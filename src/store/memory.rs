@@ -40,19 +40,22 @@ struct State {
     /// How many keys there are when those that have only expired claims are next forgotten.
     next_sweep: usize,
     /// The last idle ledger, kept for its allocation.
-    spare: Ledger,
+    spare: Option<Box<Ledger>>,
     listeners: Listeners,
     last_grant: u64,
-    /// One moment on tokio's clock and in Unix microseconds, so that fences rise across restarts.
-    epoch: (Instant, u64),
+    epoch: Epoch,
     busy: bool,
     down: bool,
 }
 
+/// One moment on tokio's clock and in Unix microseconds, so that fences rise across restarts.
+#[derive(Clone, Copy)]
+struct Epoch(Instant, u64);
+
 struct Entry {
     hash: u64,
     name: SmolStr,
-    ledger: Ledger,
+    ledger: Box<Ledger>,
 }
 
 impl MemoryStore {
@@ -63,10 +66,10 @@ impl MemoryStore {
             ledgers: HashTable::new(),
             hasher: DefaultHashBuilder::default(),
             next_sweep: 0,
-            spare: Ledger::default(),
+            spare: None,
             listeners: Listeners::default(),
             last_grant: 0,
-            epoch: (Instant::now(), unix.as_micros() as u64),
+            epoch: Epoch(Instant::now(), unix.as_micros() as u64),
             busy: false,
             down: false,
         })))
@@ -92,7 +95,7 @@ impl MemoryStore {
     /// How many keys have a live claim.
     pub fn keys_in_use(&self) -> usize {
         let state = self.0.lock();
-        let now = state.now();
+        let now = state.epoch.now();
         state.ledgers.iter().filter(|entry| entry.is_in_use(now)).count()
     }
 }
@@ -103,11 +106,13 @@ impl Entry {
     }
 }
 
-impl State {
-    fn now(&self) -> u64 {
-        self.epoch.1 + self.epoch.0.elapsed().as_micros() as u64
+impl Epoch {
+    fn now(self) -> u64 {
+        self.1 + self.0.elapsed().as_micros() as u64
     }
+}
 
+impl State {
     fn reachable(&self) -> Result<(), StoreError> {
         if self.down { Err(StoreError::transient("the memory store is set down")) } else { Ok(()) }
     }
@@ -115,11 +120,11 @@ impl State {
     fn with_ledger<T>(
         &mut self,
         name: &SmolStr,
-        change: impl FnOnce(&mut Ledger, u64, &mut u64) -> T,
+        change: impl FnOnce(&mut Ledger, Epoch, &mut u64) -> T,
     ) -> Result<T, StoreError> {
         self.reachable()?;
-        let now = self.now();
         if self.ledgers.len() > self.next_sweep {
+            let now = self.epoch.now();
             self.ledgers.retain(|entry| entry.is_in_use(now));
             self.next_sweep = 2 * self.ledgers.len() + 64;
         }
@@ -130,15 +135,15 @@ impl State {
             .or_insert_with(|| Entry {
                 hash,
                 name: name.clone(),
-                ledger: std::mem::take(&mut self.spare),
+                ledger: self.spare.take().unwrap_or_default(),
             });
         let ledger = &mut entry.get_mut().ledger;
-        let outcome = change(ledger, now, &mut self.last_grant);
+        let outcome = change(ledger, self.epoch, &mut self.last_grant);
         for (claim, signal) in ledger.take_signals() {
             self.listeners.send(claim.instance, signal);
         }
         if ledger.is_empty() {
-            self.spare = entry.remove().0.ledger;
+            self.spare = Some(entry.remove().0.ledger);
         }
         Ok(outcome)
     }
@@ -168,7 +173,12 @@ impl Store for MemoryStore {
         if state.busy && matches!(op.action, Action::Try | Action::Queue) {
             return state.reachable().map(|()| Reply::Absent);
         }
-        state.with_ledger(op.shared_name(), |ledger, now, last| ledger.apply(op, now, last))
+        state.with_ledger(op.shared_name(), |ledger, epoch, last| {
+            // Reading the clock costs as much as the rest, and no time matters to an empty line.
+            let empties =
+                op.action == Action::Withdraw && ledger.claims().all(|it| it.id == op.claim);
+            ledger.apply(op, if empties { 0 } else { epoch.now() }, last)
+        })
     }
 
     async fn listen(&self, listener: Listener) {
@@ -180,14 +190,19 @@ impl Store for MemoryStore {
     }
 
     async fn force_release(&self, name: &str) -> Result<usize, StoreError> {
-        self.0.lock().with_ledger(&name.into(), Ledger::force_release)
+        let mut state = self.0.lock();
+        state.with_ledger(&name.into(), |ledger, epoch, last| {
+            ledger.force_release(epoch.now(), last)
+        })
     }
 
     async fn describe(&self, name: &str) -> Result<KeyReport, StoreError> {
         let mut state = self.0.lock();
         let listeners = state.listeners.clone();
         let owner_of = |instance| listeners.owner_of(instance);
-        state.with_ledger(&name.into(), |ledger, now, _| ledger.describe(name, now, owner_of))
+        state.with_ledger(&name.into(), |ledger, epoch, _| {
+            ledger.describe(name, epoch.now(), owner_of)
+        })
     }
 
     async fn list(

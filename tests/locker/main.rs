@@ -1,6 +1,7 @@
 //! The locker's own logic, on the memory store and, unless threads block, a paused clock.
 
 mod blocking;
+mod immediate;
 mod inspection;
 mod keeping;
 mod keys;

@@ -3,7 +3,7 @@
 use std::{any::type_name, fmt::Display, sync::Arc};
 
 use http::{HeaderName, request::Parts};
-use percent_encoding::percent_decode_str;
+use percent_encoding::percent_decode;
 use serde::de::DeserializeOwned;
 
 use super::{Extractor, Ids, text::Place};
@@ -49,9 +49,9 @@ pub fn path<T: DeserializeOwned + Display>(name: &'static str) -> Extractor {
 pub fn path_segment<T: DeserializeOwned + Display>(index: usize) -> Extractor {
     let place = Place::new("path segment", index);
     Extractor::of_head(move |head| {
-        let segment = head.uri.path().split('/').skip(1).nth(index);
+        let segment = head.uri.path().as_bytes().split(|&byte| byte == b'/').skip(1).nth(index);
         let segment = segment.filter(|text| !text.is_empty()).ok_or_else(|| place.missing())?;
-        let text = percent_decode_str(segment).decode_utf8();
+        let text = percent_decode(segment).decode_utf8();
         place.parse::<T>(&text.map_err(|error| place.invalid(error))?)
     })
 }

@@ -16,14 +16,15 @@ use std::{
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
+use smol_str::SmolStr;
 use tokio::{sync::Notify, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use self::{backstop::Backstop, driver::Activity, exit::Exit, home::Home};
 use super::{
-    Error, Settings,
+    Error, Options, Settings,
     clock::{Clock, Moment},
-    table::{Accesses, Effects, RequestIndex, Table},
+    table::{Access, Accesses, Effects, RequestIndex, Table},
     telemetry::Telemetry,
 };
 use crate::store::{Capabilities, InstanceId, Op, Reply, Store, StoreError};
@@ -88,6 +89,28 @@ impl Engine {
     /// Changes the table, and sets off whatever follows from that. Needs no runtime.
     pub fn change<T>(&self, change: impl FnOnce(&mut Table) -> T) -> T {
         self.change_state(|state| change(&mut state.table))
+    }
+
+    /// The store, if it answers without I/O.
+    pub fn immediate_store(&self) -> Option<&dyn Store> {
+        self.capabilities.immediate.then_some(&*self.store)
+    }
+
+    /// Starts a hold with no request, if the store can say at once that the key is free.
+    pub fn enter_at_once(
+        &self,
+        name: &SmolStr,
+        resource: &'static str,
+        options: &Options,
+    ) -> Option<(Access, Moment)> {
+        let store = self.immediate_store()?;
+        self.change_state(|State { table, driver, .. }| {
+            // A request starts it.
+            if *driver == Activity::Stopped {
+                return None;
+            }
+            Some((table.enter_at_once(name, resource, options, store)?, table.now()))
+        })
     }
 
     /// Polls the request that `request` starts or names. Also returns that request, and the time.
@@ -194,6 +217,7 @@ impl Engine {
     fn catch_up(&self, table: &mut Table) {
         table.catch_up();
         while self.capabilities.immediate
+            && table.outgoing() > 0
             && let Some((op, message)) = table.next_op()
         {
             table.on_reply(&message, self.store.apply_now(&op));

@@ -19,7 +19,7 @@ use crate::{
 const INDEX_BITS: u32 = 28;
 
 pub(super) struct Claims {
-    instance: InstanceId,
+    ids: Ids,
     all: Arena<ClaimIndex, Slot>,
     /// Claims that came with an id, which therefore says nothing of their index.
     from_outside: HashMap<ClaimId, ClaimIndex>,
@@ -27,7 +27,12 @@ pub(super) struct Claims {
     /// Claims whose message is due, by [`Urgency`]. An entry counts while its slot has its number.
     outbox: [VecDeque<(ClaimIndex, u32)>; 3],
     listings: u32,
-    ids_made: u64,
+}
+
+/// Never makes one twice.
+struct Ids {
+    instance: InstanceId,
+    made: u64,
 }
 
 pub(super) struct Slot {
@@ -48,22 +53,23 @@ enum Urgency {
 impl Claims {
     pub fn new(instance: InstanceId) -> Self {
         Self {
-            instance,
+            ids: Ids { instance, made: 0 },
             all: Arena::default(),
             from_outside: HashMap::new(),
             outside_ids: BTreeMap::new(),
             outbox: Default::default(),
             listings: 0,
-            ids_made: 0,
         }
     }
 
     pub fn insert(&mut self, claim: OwnClaim, queue: QueueIndex) -> ClaimIndex {
-        let outside_id = claim.id();
+        let outside_id = claim.id().filter(|id| id.instance != self.ids.instance);
         let index = self.all.insert(Slot { claim, queue, confirm: None, listing: None });
         assert!(usize::from(index) < 1 << INDEX_BITS, "too many locks are held at once");
-        self.from_outside.extend(outside_id.map(|id| (id, index)));
-        self.outside_ids.extend(outside_id.map(|id| (index, id)));
+        if let Some(id) = outside_id {
+            self.from_outside.insert(id, index);
+            self.outside_ids.insert(index, id);
+        }
         index
     }
 
@@ -77,7 +83,7 @@ impl Claims {
     }
 
     pub fn find(&self, id: ClaimId) -> Option<ClaimIndex> {
-        let index = match id.instance == self.instance {
+        let index = match id.instance == self.ids.instance {
             true => ClaimIndex::from((id.serial % (1 << INDEX_BITS)) as usize),
             false => *self.from_outside.get(&id)?,
         };
@@ -129,18 +135,26 @@ impl Claims {
         around: &Surroundings,
         now: Moment,
     ) -> Option<Message> {
-        let new_id = || {
-            self.ids_made += 1;
-            let serial = self.ids_made << INDEX_BITS | usize::from(index) as u64;
-            ClaimId { instance: self.instance, serial }
-        };
-        self.all[index].claim.send(around, new_id, now)
+        self.all[index].claim.send(around, || self.ids.make(index), now)
+    }
+
+    /// An id for the claim that is inserted next.
+    pub fn next_id(&mut self) -> ClaimId {
+        self.ids.make(self.all.next_index())
     }
 
     /// Gives back the memory of a table that has no claims.
     pub fn shrink(&mut self) {
         debug_assert!(self.all.is_empty());
         (self.all, self.outbox) = Default::default();
+    }
+}
+
+impl Ids {
+    fn make(&mut self, index: ClaimIndex) -> ClaimId {
+        self.made += 1;
+        let serial = self.made << INDEX_BITS | usize::from(index) as u64;
+        ClaimId { instance: self.instance, serial }
     }
 }
 

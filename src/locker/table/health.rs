@@ -39,6 +39,10 @@ impl Health {
         self.failing_until.take_if(|until| *until <= now).map(|_| Event::StoreRecovered)
     }
 
+    pub fn is_failing(&self) -> bool {
+        self.failing_until.is_some()
+    }
+
     /// The time that recent answers took.
     pub fn round_trip(&self) -> Duration {
         Duration::from_nanos(self.round_trip_nanos)

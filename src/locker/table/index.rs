@@ -37,6 +37,11 @@ impl<I: From<usize> + Into<usize>, T> Arena<I, T> {
         self.0.insert(value).into()
     }
 
+    /// The index that the next value gets.
+    pub fn next_index(&self) -> I {
+        self.0.vacant_key().into()
+    }
+
     pub fn remove(&mut self, index: I) -> T {
         self.0.remove(index.into())
     }

@@ -8,13 +8,15 @@
 //!
 //! Each owns its state. A claim belongs to the queue and not to a request, so a request that gives
 //! up does not cost the instance its place. [`Table`] only connects the three: [`waiting`] and
-//! [`sets`] for requests, [`serving`] for queues, [`exchange`] for claims.
+//! [`sets`] for requests, [`serving`] for queues, [`exchange`] for claims. [`at_once`] is a
+//! short cut through all three.
 //!
 //! An event (a request comes or goes, a hold ends, the store replies, a timer fires) changes one
 //! part and marks its queue. [`Table::catch_up`] then does for each marked queue whatever its state
 //! calls for. What the store must be told waits in the outbox of [`claims`], and what tasks must be
 //! told in [`Effects`].
 
+mod at_once;
 mod claim;
 mod claims;
 mod exchange;
@@ -137,7 +139,14 @@ impl Table {
     }
 
     /// Brings every marked queue up to date.
+    #[inline]
     pub fn catch_up(&mut self) {
+        if !self.vacant.is_empty() || self.queues.has_marked() || self.rota.is_asking() {
+            self.work_off_changes();
+        }
+    }
+
+    fn work_off_changes(&mut self) {
         loop {
             if let Some(claim) = self.vacant.pop_front() {
                 self.serve(claim);

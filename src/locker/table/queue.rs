@@ -145,18 +145,25 @@ impl Queues {
     /// Counts a request that asks for this key, and returns its queue.
     pub fn attach(&mut self, name: &SmolStr, resource: &'static str, private: bool) -> QueueIndex {
         let hash = self.hasher.hash_one(name.as_str());
-        let common = self.find_hashed(hash, name).unwrap_or_else(|| {
-            let queue = self.all.insert(Queue::new(name, resource, None));
-            let hash_of = |&queue: &_| self.hasher.hash_one(self.all[queue].name.as_str());
-            self.by_name.insert_unique(hash, queue, hash_of);
-            queue
-        });
+        let common = self.find_hashed(hash, name).unwrap_or_else(|| self.add(hash, name, resource));
         self.all[common].demand += 1;
         self.all[common].users += 1;
         if !private {
             return common;
         }
         self.all.insert(Queue { users: 1, ..Queue::new(name, resource, Some(common)) })
+    }
+
+    /// A queue with no user yet, unless the key has one.
+    pub fn create(&mut self, name: &SmolStr, resource: &'static str) -> Option<QueueIndex> {
+        let hash = self.hasher.hash_one(name.as_str());
+        self.find_hashed(hash, name).is_none().then(|| self.add(hash, name, resource))
+    }
+
+    fn add(&mut self, hash: u64, name: &SmolStr, resource: &'static str) -> QueueIndex {
+        let queue = self.all.insert(Queue::new(name, resource, None));
+        let hash_of = |&queue: &_| self.hasher.hash_one(self.all[queue].name.as_str());
+        *self.by_name.insert_unique(hash, queue, hash_of).get()
     }
 
     /// Undoes [`Self::attach`].
@@ -229,6 +236,10 @@ impl Queues {
         if !std::mem::replace(&mut self.all[queue].is_marked, true) {
             self.marked.push_back(queue);
         }
+    }
+
+    pub fn has_marked(&self) -> bool {
+        !self.marked.is_empty()
     }
 
     /// The next queue that has changed. Those that nothing refers to any more are removed.

@@ -63,6 +63,10 @@ impl Rota {
         Self { name, state, members: Vec::new(), poor_turns: 0 }
     }
 
+    pub fn is_asking(&self) -> bool {
+        matches!(self.state, State::Asking(_))
+    }
+
     /// When this instance's turn ends, if it is on.
     pub fn turn_end(&self) -> Option<Moment> {
         if let State::On { until, .. } = self.state { Some(until) } else { None }

@@ -114,6 +114,15 @@ impl Sighting {
 }
 
 impl Surroundings {
+    /// A queue that nobody has joined or left.
+    pub const DESERTED: Self = Self {
+        placement: Placement::LastTry,
+        front_gives_up: false,
+        joins: 0,
+        withdrawals_begun: 0,
+        withdrawals_answered: 0,
+    };
+
     pub fn is_quiet(&self) -> bool {
         self.withdrawals_begun == self.withdrawals_answered
     }

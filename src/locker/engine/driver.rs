@@ -104,8 +104,11 @@ impl Driver {
                     in_flight.ops -= batch.ops.len();
                     batch.deliver(replies);
                 }
-                // On a borrowed runtime, requests that are ready to run get into the same batch.
-                () = engine.work.notified() => engine.home.let_others_run().await,
+                // Requests that are about to come get into the same batch.
+                () = engine.work.notified() => {
+                    vigil.linger_while(|| engine.state.lock().table.has_only_a_release_to_send());
+                    engine.home.let_others_run().await;
+                }
                 () = &mut timer => timer_due = None,
                 () = vigil.keep() => {}
             }

@@ -5,6 +5,8 @@
 use std::time::{Duration, Instant};
 
 const LONGEST: Duration = Duration::from_micros(100);
+/// Less than the store spends on one more call.
+const LONGEST_LINGERING: Duration = Duration::from_micros(15);
 
 /// It is kept only after work that came so soon last time, so an idle locker spends nothing on it.
 #[derive(Default)]
@@ -25,9 +27,22 @@ impl Vigil {
 
     /// Never ends, but keeps its runtime polling for a while.
     pub async fn keep(&self) {
-        while self.is_worth_it && self.idle_since.is_some_and(|since| since.elapsed() < LONGEST) {
+        while self.is_kept() {
             tokio::task::yield_now().await;
         }
         std::future::pending().await
+    }
+
+    /// Holds a release back for a moment, so that it shares a call with its caller's next lock.
+    pub fn linger_while(&self, is_alone: impl Fn() -> bool) {
+        let start = Instant::now();
+        while self.is_kept() && start.elapsed() < LONGEST_LINGERING && is_alone() {
+            // Leaves the table to that caller for most of the time.
+            (0..32).for_each(|_| std::hint::spin_loop());
+        }
+    }
+
+    fn is_kept(&self) -> bool {
+        self.is_worth_it && self.idle_since.is_some_and(|since| since.elapsed() < LONGEST)
     }
 }

@@ -117,6 +117,12 @@ impl Claims {
         self.outbox.iter().map(VecDeque::len).sum()
     }
 
+    /// The claim in the outbox, if there is just one and it is to be withdrawn.
+    pub fn lone_withdrawal(&self) -> Option<&Slot> {
+        let &(index, _) = self.outbox[Urgency::Withdrawal as usize].front()?;
+        self.all.get(index).filter(|_| self.outbox_len() == 1)
+    }
+
     /// Takes the most urgent claim out of the outbox.
     pub fn next_due(&mut self) -> Option<ClaimIndex> {
         loop {

@@ -17,6 +17,11 @@ impl Table {
         self.claims.outbox_len()
     }
 
+    /// Whether all that is ready for the store is one release, which no caller waits for.
+    pub fn has_only_a_release_to_send(&self) -> bool {
+        self.claims.lone_withdrawal().is_some_and(|slot| slot.confirm.is_none())
+    }
+
     /// The next operation for the store. Its outcome goes to [`Self::on_reply`].
     pub fn next_op(&mut self) -> Option<(Op, Message)> {
         loop {

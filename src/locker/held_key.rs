@@ -46,7 +46,7 @@ impl HeldKey {
     }
 
     pub fn downgrade(&self, table: &mut Table) {
-        // The last entry is counted out before the table is locked to release it.
+        // The last entry is counted out before the table releases it.
         if self.entries() > 0 && self.mode() == Mode::Exclusive {
             self.downgraded.store(true, Ordering::Release);
             if let Some(claim) = self.access.claim {

@@ -94,11 +94,11 @@ async fn a_replica_that_returns_and_is_promoted_unseen_ends_the_grants_of_the_ol
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn replicas_that_reconnect_fail_no_call_even_with_no_sentinel_to_ask() {
+async fn replicas_that_reconnect_fail_no_call_even_with_one_sentinel_left() {
     let servers = Sentinel::start(&Setup::default()).await;
     let (primary, client) = (&servers.nodes[0], Client::new(&servers.url()));
     client.take("before").await;
-    servers.sentinels.iter().for_each(|sentinel| sentinel.kill());
+    servers.sentinels[1..].iter().for_each(|sentinel| sentinel.kill());
 
     primary.run(&["CLIENT", "KILL", "TYPE", "replica"]).await;
     primary.replicated_to(2).await;
@@ -112,7 +112,7 @@ async fn steady_calls_do_not_keep_silent_sentinels_from_being_given_up_on() {
     let servers = Sentinel::start(&Setup::default()).await;
     let (primary, client) = (&servers.nodes[0], Client::new(&servers.url()));
     client.take("before").await;
-    servers.sentinels.iter().for_each(|sentinel| sentinel.freeze());
+    servers.sentinels[1..].iter().for_each(|sentinel| sentinel.freeze());
 
     primary.run(&["CLIENT", "KILL", "TYPE", "replica"]).await;
     primary.replicated_to(2).await;

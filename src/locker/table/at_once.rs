@@ -59,11 +59,22 @@ impl Table {
             return self.release(index, None);
         };
         let (name, mut random) = (queue.name().clone(), self.random.fork());
+        let mut failed = None;
         self.advance_claim(index, |claim| {
             claim.end_hold(patience, now);
             claim.finish_admitting(None, patience, now);
-            claim.is_withdrawing().then(|| exchange(claim, &name, id, store, now, &mut random))?
+            if !claim.is_withdrawing() {
+                return None;
+            }
+            let news = exchange(claim, &name, id, store, now, &mut random)?;
+            if let News::ReleaseFailed { failure, .. } = &news {
+                failed = Some(failure.clone());
+            }
+            Some(news)
         });
+        if let Some(failure) = failed {
+            self.effects.events.extend(self.health.on_failure(&failure, now));
+        }
     }
 }
 

@@ -1,20 +1,11 @@
 //! Asks the sentinels where the primary is.
 
-use std::{
-    collections::HashMap,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
-    time::Duration,
-};
-
-use tokio::time::timeout;
+use std::collections::HashMap;
 
 use super::server::{
     Address, Authority, Dialer, Endpoint, Oversight, RedisUrl, Session, Verdict, canvass, error,
 };
 use crate::store::{StoreError, async_trait};
-
-/// After this the sentinels count as unreachable.
-const SILENCE: Duration = Duration::from_secs(4);
 
 pub(super) struct Sentinels {
     sentinels: Vec<Endpoint>,
@@ -22,8 +13,6 @@ pub(super) struct Sentinels {
     /// For the data nodes.
     dialer: Dialer,
     failure: String,
-    /// How many replicas they listed when they last answered.
-    replicas: AtomicUsize,
 }
 
 /// One sentinel's view.
@@ -61,7 +50,6 @@ impl Sentinels {
                 "cannot find the primary of `{}` through the sentinels at {names}",
                 url.service
             ),
-            replicas: AtomicUsize::new(usize::MAX),
         }
     }
 
@@ -73,7 +61,6 @@ impl Sentinels {
         let rank = |it: &&Opinion| (it.epoch, it.primary.is_none(), agreeing(it.primary.clone()));
         let primary = opinions.iter().max_by_key(rank).and_then(|latest| latest.primary.clone());
         opinions.retain(|opinion| opinion.primary == primary);
-        self.replicas.store(opinions.iter().map(|it| it.replicas).max().unwrap_or(0), Relaxed);
         Ok((primary.ok_or_else(|| StoreError::transient("a failover is under way"))?, opinions))
     }
 
@@ -124,18 +111,15 @@ impl Authority for Sentinels {
     }
 
     async fn verdict(&self, session: &Session) -> Verdict {
-        let opinions = match timeout(SILENCE, self.poll()).await {
-            Ok(Ok((primary, _))) if session.endpoint.address() != Some(&primary) => {
-                return Verdict::Replaced;
-            }
-            Ok(Ok((_, opinions))) => opinions,
-            _ => Vec::new(),
-        };
-        // None is promoted while all of them follow this server.
-        if session.has_replicas(self.replicas.load(Relaxed)) {
-            return Verdict::Assured;
+        let Ok((primary, opinions)) = self.poll().await else { return Verdict::Unknown };
+        if session.endpoint.address() != Some(&primary) {
+            Verdict::Replaced
+        } else if opinions.iter().all(|opinion| session.has_replicas(opinion.replicas)) {
+            // None is promoted while all of them follow this server.
+            Verdict::Assured
+        } else {
+            tally(&opinions, self.sentinels.len())
         }
-        tally(&opinions, self.sentinels.len())
     }
 
     fn oversight(&self) -> Oversight {

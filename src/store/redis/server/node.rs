@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 use redis::Value;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::{
     Answer, Authority, Call, Context, Effect, Oversight, Request, Session, Slot, View, error,
@@ -222,9 +222,10 @@ impl Node {
             self.consult(&session).await;
         }
         // Or no instance could start while one sentinel and one replica are down.
-        let doubt_ends_at = session.standing.lock().doubt_ends_at().filter(|_| session.is_open());
-        if let Some(end) = doubt_ends_at.filter(|&end| last.is_none() && end > Instant::now()) {
-            sleep_until(end).await;
+        let doubt_ends_at = session.standing.lock().doubt_ends_at();
+        if let Some(end) = doubt_ends_at.filter(|&end| last.is_none() && end > Instant::now())
+            && timeout_at(end, session.channel.ended.cancelled()).await.is_err()
+        {
             self.consult(&session).await;
         }
 
@@ -236,7 +237,7 @@ impl Node {
             }
             Some(_) => {}
             None => tracing::info!(
-                grants_need = ?session.standing.lock().demand(Instant::now()),
+                grants_need = ?session.demand(),
                 eviction = ?session.eviction(),
                 "connected to Redis",
             ),

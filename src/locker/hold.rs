@@ -35,12 +35,16 @@ struct HoldState {
     /// The owner's first hold, unless this is it.
     root: Option<Hold>,
     /// In the root: the owner's later holds. Also keeps re-entry and downgrade apart.
-    family: Mutex<Vec<Weak<HoldState>>>,
+    family: Mutex<Family>,
     ended: AtomicBool,
     /// Whether anyone has called [`Hold::lost`], and may have to be told of the end.
     is_watched: AtomicBool,
     span: Span,
 }
+
+#[derive(Default)]
+#[expect(clippy::box_collection, reason = "most holds have none, and so take less room")]
+struct Family(Option<Box<Vec<Weak<HoldState>>>>);
 
 impl Hold {
     pub(super) fn new(locker: Locker, keys: HeldKeys, owner: Option<Hold>) -> Self {
@@ -56,11 +60,7 @@ impl Hold {
             span,
         }));
         if let Some(root) = &hold.0.root {
-            let mut family = root.0.family.lock();
-            if family.len() == family.capacity() {
-                family.retain(|member| member.strong_count() > 0);
-            }
-            family.push(Arc::downgrade(&hold.0));
+            root.0.family.lock().add(&hold);
         }
         hold
     }
@@ -289,17 +289,26 @@ impl HoldState {
         index.ok().map(|index| &self.keys[index])
     }
 
-    fn find_in_family(
-        &self,
-        family: &[Weak<HoldState>],
-        locker: &Locker,
-        name: &str,
-    ) -> Option<Arc<HeldKey>> {
+    fn find_in_family(&self, family: &Family, locker: &Locker, name: &str) -> Option<Arc<HeldKey>> {
         let find = |hold: &HoldState| {
             let held = hold.find(name).filter(|held| held.entries() > 0)?;
             hold.locker.is(locker).then(|| held.clone())
         };
-        find(self).or_else(|| family.iter().find_map(|member| find(&*member.upgrade()?)))
+        find(self).or_else(|| family.members().find_map(|member| find(&member)))
+    }
+}
+
+impl Family {
+    fn add(&mut self, hold: &Hold) {
+        let members = self.0.get_or_insert_default();
+        if members.len() == members.capacity() {
+            members.retain(|member| member.strong_count() > 0);
+        }
+        members.push(Arc::downgrade(&hold.0));
+    }
+
+    fn members(&self) -> impl Iterator<Item = Arc<HoldState>> {
+        self.0.iter().flat_map(|members| members.iter().filter_map(Weak::upgrade))
     }
 }
 

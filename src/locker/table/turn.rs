@@ -10,9 +10,11 @@ use crate::{
     store::{FENCES_PER_GRANT, Mode},
 };
 
-/// Long enough to dwarf a hand-off between instances, short enough that none waits long.
+/// The longest that an instance keeps a key from others on a guess.
 pub(super) const SHORT_TURN: Duration = Duration::from_millis(12);
-/// For a key that no other instance was seen to want, and for holds so long that a short turn would
+/// Long enough to dwarf a hand-off between instances, short enough that none waits long.
+const CONTESTED_TURN: Duration = Duration::from_millis(18);
+/// For a key that no other instance was seen to want, and for holds so long that a contested turn would
 /// have only a few.
 pub(super) const LONG_TURN: Duration = Duration::from_millis(40);
 const FEW_HOLDS: u32 = 48;
@@ -168,7 +170,7 @@ impl Turn {
             + match self.length {
                 _ if !self.has_fence_left() => Duration::ZERO,
                 Length::OneEntry | Length::Resumed => Duration::ZERO,
-                Length::Contested if self.served >= FEW_HOLDS => SHORT_TURN,
+                Length::Contested if self.served >= FEW_HOLDS => CONTESTED_TURN,
                 Length::Contested | Length::Uncontested => LONG_TURN,
                 Length::Alone => LONE_TURN,
             }

@@ -200,6 +200,8 @@ impl http_body::Body for Body {
 
 impl fmt::Debug for Body {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Body").field("size_hint", &http_body::Body::size_hint(self)).finish_non_exhaustive()
+        f.debug_struct("Body")
+            .field("size_hint", &http_body::Body::size_hint(self))
+            .finish_non_exhaustive()
     }
 }

@@ -1,13 +1,12 @@
 //! What a layer was told, and what follows from it for one request.
 
 use std::{
-    fmt, mem,
+    fmt,
     sync::Arc,
     task::{Context, Poll, ready},
 };
 
 use http::{Method, Response, request::Parts};
-use smallvec::SmallVec;
 
 use super::{
     Body, Refusal,
@@ -18,7 +17,6 @@ use super::{
 };
 use crate::{Acquire, Hold, Key, Locker, Mode, Options, locker::run::Ending};
 
-type Keys = SmallVec<Key, 1>;
 type ExactName = dyn Fn(&str, &str) -> String + Send + Sync;
 type OnRefusal = dyn Fn(&Refusal) -> Response<Body> + Send + Sync;
 
@@ -41,7 +39,8 @@ pub(super) struct Config {
 pub(super) struct Search {
     resources_done: usize,
     progress: Progress,
-    keys: Keys,
+    /// Begun with the first key.
+    acquire: Option<Acquire>,
 }
 
 impl Config {
@@ -60,41 +59,40 @@ impl Config {
         }
     }
 
-    /// Finds the request's keys and receives its body. No keys means that it goes unlocked.
+    /// Finds the request's keys and receives its body. With no keys, it goes unlocked.
     pub fn poll_keys<B: http_body::Body + 'static>(
         &self,
         search: &mut Search,
         head: &mut Parts,
         body: &mut Intake<B>,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<Keys, Refusal>> {
+    ) -> Poll<Result<Option<Acquire>, Refusal>> {
         if self.locks_method.is_some_and(|locks| !locks(&head.method)) {
-            return Poll::Ready(Ok(Keys::new()));
+            return Poll::Ready(Ok(None));
         }
         while let Some((resource, id)) = self.resources.get(search.resources_done) {
             let ids = ready!(id.poll_ids(&mut search.progress, head, body, &self.read_ahead, cx))?;
-            ids.iter().for_each(|id| search.keys.push(self.key(resource, id)));
+            for id in ids.iter() {
+                let acquire = search.acquire.get_or_insert_with(|| self.acquire(head));
+                match &self.exact_name {
+                    None => acquire.add_id(resource, id),
+                    Some(name) => acquire.add(&Key::exact(resource, name(resource, id))),
+                }
+            }
             search.resources_done += 1;
         }
-        if !search.keys.is_empty() {
+        if search.acquire.is_some() {
             ready!(body.poll_ahead(&self.read_ahead, cx))?;
         }
-        Poll::Ready(Ok(mem::take(&mut search.keys)))
+        Poll::Ready(Ok(search.acquire.take()))
     }
 
-    fn key(&self, resource: &'static str, id: &str) -> Key {
-        match &self.exact_name {
-            None => Key::new(resource, id),
-            Some(name) => Key::exact(resource, name(resource, id)),
-        }
-    }
-
-    pub fn acquire(&self, keys: Keys, head: &Parts) -> Acquire {
+    fn acquire(&self, head: &Parts) -> Acquire {
         let mut options = self.options;
         if self.shared_reads && matches!(head.method, Method::GET | Method::HEAD) {
             options.mode = Mode::Shared;
         }
-        let acquire = self.locker.lock_all(keys).options(options);
+        let acquire = Acquire::new(&self.locker, options);
         match head.extensions.get::<Hold>() {
             Some(outer) => acquire.within(outer),
             None => acquire,

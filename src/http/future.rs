@@ -92,10 +92,10 @@ where
                     let found = ready!(config.poll_keys(search, head, body, cx));
                     let call = call.take().expect(POLLED_AGAIN);
                     match found {
-                        Ok(keys) if keys.is_empty() => State::Passing { call: Some(call) },
-                        Ok(keys) => {
+                        Ok(None) => State::Passing { call: Some(call) },
+                        Ok(Some(acquire)) => {
                             let closes_if_lost = !call.body.has_arrived() && is_http1(&call);
-                            let run = Run::new(config.acquire(keys, &call.head), call);
+                            let run = Run::new(acquire, call);
                             State::Locked { run: run.ending(config.ending), closes_if_lost }
                         }
                         Err(refusal) => State::refusing(config, *call, refusal),

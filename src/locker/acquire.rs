@@ -3,26 +3,24 @@
 use std::{
     fmt,
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
 use smallvec::SmallVec;
-use smol_str::SmolStr;
 use tracing::Span;
 
 use super::{
     Error, Guard, Hold, Key, Lease, Locker, Options, Wait,
     clock::Moment,
     held_key::{HeldKey, HeldKeys},
+    key::NamedKey,
     table::{Accesses, RequestIndex, Table},
     telemetry::{self, Outcome},
 };
 use crate::{locker::run::scope, store::Mode};
 
-/// Keys, each with its name in the store.
-pub(super) type Wanted = SmallVec<(SmolStr, Key), 1>;
+pub(super) type Wanted = SmallVec<NamedKey, 1>;
 
 /// A request for a lock. Adjust it, then [`run`](Self::run) work under it, or await it for a
 /// [`Guard`].
@@ -59,12 +57,20 @@ struct Chosen {
 }
 
 impl Acquire {
-    pub(super) fn new(locker: &Locker, keys: impl IntoIterator<Item = Key>) -> Self {
-        let (wanted, options, chosen) = (Wanted::new(), locker.options(), Chosen::default());
-        let mut ask =
-            Box::new(Ask { locker: locker.clone(), wanted, options, chosen, owner: None });
-        keys.into_iter().for_each(|key| ask.wanted.push((locker.name_of(&key), key)));
-        Self(ask)
+    /// A request that has no keys yet.
+    pub(crate) fn new(locker: &Locker, options: Options) -> Self {
+        let (locker, wanted, chosen) = (locker.clone(), Wanted::new(), Chosen::default());
+        Self(Box::new(Ask { locker, wanted, options, chosen, owner: None }))
+    }
+
+    pub(crate) fn add(&mut self, key: &Key) {
+        self.0.wanted.push(self.0.locker.named(key));
+    }
+
+    /// Adds the key that [`Key::new`] would make.
+    pub(crate) fn add_id(&mut self, resource: &'static str, id: &str) {
+        let prefix = &self.0.locker.engine().settings.prefix;
+        self.0.wanted.push(NamedKey::of_id(prefix, resource, id));
     }
 
     /// How to hold the keys. Default: [`Mode::Exclusive`].
@@ -140,10 +146,10 @@ impl Ask {
     /// Checks the request, and re-enters the keys that its owner holds.
     fn prepare(&mut self) -> Result<HeldKeys, Error> {
         self.locker.validate(&self.options)?;
-        self.wanted.iter().try_for_each(|(_, key)| key.validate())?;
+        self.wanted.iter().try_for_each(|wanted| wanted.key().validate())?;
         if self.wanted.len() != 1 {
-            self.wanted.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-            self.wanted.dedup_by(|a, b| a.0 == b.0);
+            self.wanted.sort_unstable_by(|a, b| a.name().cmp(b.name()));
+            self.wanted.dedup_by(|a, b| a.name() == b.name());
             let (count, limit) = (self.wanted.len(), Key::MAX_SET_LEN);
             if !(1..=limit).contains(&count) {
                 return Err(Error::InvalidKey(format!("a set has 1 to {limit} keys, not {count}")));
@@ -157,7 +163,7 @@ impl Ask {
     }
 
     fn request(&self, table: &mut Table) -> RequestIndex {
-        let keys = self.wanted.iter().map(|(name, key)| (name, key.resource()));
+        let keys = self.wanted.iter().map(|wanted| (wanted.name(), wanted.key().resource()));
         table.request(keys, self.options, self.owner.is_some())
     }
 }
@@ -220,10 +226,10 @@ impl Ask {
         let prepared = self.prepare();
         *reentered =
             prepared.inspect_err(|_| self.report(&Span::none(), Outcome::Invalid, None))?;
-        let Some((name, key)) = self.wanted.first() else {
+        let Some(first) = self.wanted.first() else {
             return Poll::Ready(Ok((Accesses::new(), None)));
         };
-        let (engine, resource) = (self.locker.engine(), key.resource());
+        let (engine, name, resource) = (self.locker.engine(), first.name(), first.key().resource());
         let span = telemetry::wait_span(resource, name);
         if self.wanted.len() == 1
             && let Some((access, now)) = engine.enter_at_once(name, resource, &self.options)
@@ -243,20 +249,22 @@ impl Ask {
 
     fn report(&self, span: &Span, outcome: Outcome, waited: Option<Duration>) {
         span.record("outcome", outcome.label());
-        if let Some((_, key)) = self.wanted.first() {
-            self.locker.engine().telemetry.meters(key.resource()).wait_ended(outcome, waited);
+        if let Some(first) = self.wanted.first() {
+            let meters = self.locker.engine().telemetry.meters(first.key().resource());
+            meters.wait_ended(outcome, waited);
         }
     }
 
-    fn finish(mut self, mut keys: HeldKeys, entry: Entry) -> Result<Guard, Error> {
-        let (accesses, entered_at) =
+    fn finish(mut self: Box<Self>, mut keys: HeldKeys, entry: Entry) -> Result<Guard, Error> {
+        let (mut accesses, entered_at) =
             entry.inspect_err(|_| _ = HeldKey::leave_all(&keys, &self.locker, || None))?;
         let is_mixed = !keys.is_empty() && !self.wanted.is_empty();
-        for ((name, key), access) in std::iter::zip(std::mem::take(&mut self.wanted), accesses) {
-            keys.push(Arc::new(HeldKey::new(name, key, self.options.mode, access)));
+        while let Some(access) = accesses.pop() {
+            let key = self.wanted.pop().expect("each access is for a key");
+            keys.push(HeldKey::new(key, self.options.mode, access));
         }
-        if is_mixed {
-            keys.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        if keys.len() > 1 {
+            keys.sort_unstable_by(|a, b| a.name().cmp(b.name()));
         }
         let guard = Guard::new(Hold::new(self.locker, keys, self.owner), entered_at);
         // A re-entered key may have been lost during the wait for the others.

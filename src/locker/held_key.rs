@@ -9,6 +9,7 @@ use smol_str::SmolStr;
 use super::{
     Key, Locker,
     clock::Moment,
+    key::NamedKey,
     table::{Access, Confirm, Table},
 };
 use crate::store::Mode;
@@ -18,8 +19,7 @@ pub(super) type HeldKeys = SmallVec<Arc<HeldKey>, 1>;
 /// One key as one owner holds it. Each guard that entered or re-entered it counts as an entry.
 #[derive(Debug)]
 pub(super) struct HeldKey {
-    pub name: SmolStr,
-    pub key: Key,
+    named: NamedKey,
     pub access: Access,
     mode: Mode,
     downgraded: AtomicBool,
@@ -27,8 +27,16 @@ pub(super) struct HeldKey {
 }
 
 impl HeldKey {
-    pub fn new(name: SmolStr, key: Key, mode: Mode, access: Access) -> Self {
-        Self { name, key, access, mode, downgraded: false.into(), entries: 1.into() }
+    pub fn new(named: NamedKey, mode: Mode, access: Access) -> Arc<Self> {
+        Arc::new(Self { named, access, mode, downgraded: false.into(), entries: 1.into() })
+    }
+
+    pub fn key(&self) -> &Key {
+        self.named.key()
+    }
+
+    pub fn name(&self) -> &SmolStr {
+        self.named.name()
     }
 
     pub fn mode(&self) -> Mode {

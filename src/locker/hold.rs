@@ -48,8 +48,8 @@ struct Family(Option<Box<Vec<Weak<HoldState>>>>);
 
 impl Hold {
     pub(super) fn new(locker: Locker, keys: HeldKeys, owner: Option<Hold>) -> Self {
-        let HeldKey { key, name, access: Access { fence, .. }, .. } = &*keys[0];
-        let span = telemetry::hold_span(key.resource(), name, *fence);
+        let first = &keys[0];
+        let span = telemetry::hold_span(first.key().resource(), first.name(), first.access.fence);
         let hold = Self(Arc::new(HoldState {
             locker,
             keys,
@@ -85,13 +85,12 @@ impl Hold {
     pub fn detached_all(fences: impl IntoIterator<Item = (impl Into<Key>, i64)>) -> Self {
         let locker = Locker::memory();
         let held = fences.into_iter().map(|(key, fence)| {
-            let (key, access) = (key.into(), Access::detached(fence));
-            Arc::new(HeldKey::new(locker.name_of(&key), key, Mode::Exclusive, access))
+            HeldKey::new(locker.named(&key.into()), Mode::Exclusive, Access::detached(fence))
         });
         let mut keys: HeldKeys = held.collect();
         assert!(!keys.is_empty(), "a hold has at least one key");
-        keys.sort_by(|a, b| a.name.cmp(&b.name));
-        keys.dedup_by(|a, b| a.name == b.name);
+        keys.sort_by(|a, b| a.name().cmp(b.name()));
+        keys.dedup_by(|a, b| a.name() == b.name());
         Self::new(locker, keys, None)
     }
 
@@ -116,7 +115,7 @@ impl Hold {
 
     /// The keys, sorted and distinct, each with its fence.
     pub fn fences(&self) -> impl ExactSizeIterator<Item = (&Key, i64)> {
-        self.0.keys.iter().map(|held| (&held.key, held.access.fence))
+        self.0.keys.iter().map(|held| (held.key(), held.access.fence))
     }
 
     /// The fence of any key that this hold has, or that its owner holds now, as through an outer
@@ -137,12 +136,12 @@ impl Hold {
 
     /// The key, or the first of a set in sorted order.
     pub fn key(&self) -> &Key {
-        &self.0.keys[0].key
+        self.0.keys[0].key()
     }
 
     /// The keys, sorted and distinct.
     pub fn keys(&self) -> impl ExactSizeIterator<Item = &Key> {
-        self.0.keys.iter().map(|held| &held.key)
+        self.0.keys.iter().map(|held| held.key())
     }
 
     /// How [`key`](Self::key) is held.
@@ -224,8 +223,7 @@ impl Hold {
         }
         let root = self.root();
         let family = root.0.family.lock();
-        let held =
-            wanted.iter().filter_map(|(name, _)| root.0.find_in_family(&family, locker, name));
+        let held = wanted.iter().filter_map(|it| root.0.find_in_family(&family, locker, it.name()));
         let mut keys: HeldKeys = held.collect();
         for held in &keys {
             if !held.access.validity.holds_at(locker.engine().clock.now()) {
@@ -236,7 +234,7 @@ impl Hold {
             }
         }
         keys.retain(|held| held.reenter());
-        wanted.retain(|(name, _)| keys.binary_search_by(|held| held.name.cmp(name)).is_err());
+        wanted.retain(|it| keys.binary_search_by(|held| held.name().cmp(it.name())).is_err());
         Ok(keys)
     }
 
@@ -285,7 +283,7 @@ impl Hold {
 
 impl HoldState {
     fn find(&self, name: &str) -> Option<&Arc<HeldKey>> {
-        let index = self.keys.binary_search_by(|held| held.name.as_str().cmp(name));
+        let index = self.keys.binary_search_by(|held| held.name().as_str().cmp(name));
         index.ok().map(|index| &self.keys[index])
     }
 

@@ -15,12 +15,18 @@ const UNNAMED: &str = "unnamed";
 ///
 /// An id may have two or three parts, as the layer's [`and`](crate::key::Extractor::and) joins
 /// them: `("seat", event, "B:12")`.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Key {
     resource: &'static str,
     text: SmolStr,
+    /// How much of the text is the prefix of a [`NamedKey`], and no part of the key.
+    prefix_len: u8,
     form: Form,
 }
+
+/// A key with its name in one locker's store. The two share their text.
+#[derive(Clone, Debug)]
+pub(super) struct NamedKey(Key);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Form {
@@ -42,24 +48,31 @@ impl Key {
         let mut text = SmolStrBuilder::new();
         text.push_str(resource);
         text.push(':');
-        Self { resource, text: finish(text, id), form: Form::ResourceAndId }
+        write!(text, "{id}").expect("a Display implementation returned an error");
+        Self::of(resource, text.finish(), Form::ResourceAndId)
     }
 
     /// The same lock as `text` itself, labelled in metrics by its part before any `:`.
     pub fn from_static(text: &'static str) -> Self {
         let resource = text.split_once(':').map_or(text, |(resource, _)| resource);
-        Self { resource, text: SmolStr::new_static(text), form: Form::Text }
+        Self::of(resource, SmolStr::new_static(text), Form::Text)
     }
 
     /// The key that the store calls exactly `name`, with no prefix: for a lock that other programs
     /// take too. `resource` only labels it.
     pub fn exact(resource: &'static str, name: impl Display) -> Self {
-        Self { resource, text: finish(SmolStrBuilder::new(), name), form: Form::Exact }
+        Self::of(resource, format_smolstr!("{name}"), Form::Exact)
+    }
+
+    #[inline]
+    fn of(resource: &'static str, text: SmolStr, form: Form) -> Self {
+        Self { resource, text, prefix_len: 0, form }
     }
 
     /// The key as text, without the locker's prefix.
+    #[inline]
     pub fn as_str(&self) -> &str {
-        &self.text
+        &self.text[self.prefix_len.into()..]
     }
 
     /// The resource name that labels this key in metrics and logs.
@@ -74,9 +87,10 @@ impl Key {
     /// [`Error::InvalidKey`] if the id or the resource name is empty or too long, or if the
     /// resource name contains `:`, which would let two resources share a key.
     pub fn validate(&self) -> Result<(), Error> {
+        let len = self.as_str().len();
         let (resource, id_len) = match self.form {
-            Form::ResourceAndId => (self.resource, self.text.len() - self.resource.len() - 1),
-            Form::Text | Form::Exact => (UNNAMED, self.text.len()),
+            Form::ResourceAndId => (self.resource, len - self.resource.len() - 1),
+            Form::Text | Form::Exact => (UNNAMED, len),
         };
         let problem = if id_len == 0 {
             "the id is empty".to_owned()
@@ -92,31 +106,56 @@ impl Key {
         Err(Error::InvalidKey(problem))
     }
 
-    /// What the store calls this key.
-    pub(super) fn name(&self, prefix: &str) -> SmolStr {
-        if self.form == Form::Exact {
-            return self.text.clone();
-        }
-        let mut name = SmolStrBuilder::new();
-        name.push_str(prefix);
-        name.push_str(&self.text);
-        name.finish()
-    }
-
     /// The text, if it could be a full name that was copied from a log or a list.
     pub(super) fn as_full_name(&self) -> Option<&str> {
-        let fits = (1..=crate::store::MAX_NAME_LEN).contains(&self.text.len());
-        (self.form == Form::Text && fits).then_some(&self.text)
+        let fits = (1..=crate::store::MAX_NAME_LEN).contains(&self.as_str().len());
+        (self.form == Form::Text && fits).then_some(self.as_str())
     }
 
     fn identity(&self) -> (&str, bool) {
-        (&self.text, self.form == Form::Exact)
+        (self.as_str(), self.form == Form::Exact)
     }
 }
 
-fn finish(mut text: SmolStrBuilder, end: impl Display) -> SmolStr {
-    write!(text, "{end}").expect("a Display implementation returned an error");
-    text.finish()
+impl NamedKey {
+    pub fn new(prefix: &str, key: &Key) -> Self {
+        match key.form {
+            Form::Exact => Self(key.clone()),
+            form => Self::join(prefix, key.resource, [key.as_str()], form),
+        }
+    }
+
+    /// As [`Self::new`] of [`Key::new`], without the key in between.
+    #[inline]
+    pub fn of_id(prefix: &str, resource: &'static str, id: &str) -> Self {
+        Self::join(prefix, resource, [resource, ":", id], Form::ResourceAndId)
+    }
+
+    #[inline]
+    fn join<const N: usize>(
+        prefix: &str,
+        resource: &'static str,
+        parts: [&str; N],
+        form: Form,
+    ) -> Self {
+        let len = prefix.len() + parts.iter().map(|part| part.len()).sum::<usize>();
+        let mut text = SmolStrBuilder::with_capacity(len);
+        text.push_str(prefix);
+        parts.into_iter().for_each(|part| text.push_str(part));
+        let prefix_len = prefix.len().try_into().expect("the settings limit a prefix");
+        Self(Key { resource, text: text.finish(), prefix_len, form })
+    }
+
+    #[inline]
+    pub fn key(&self) -> &Key {
+        &self.0
+    }
+
+    /// What the store calls the key.
+    #[inline]
+    pub fn name(&self) -> &SmolStr {
+        &self.0.text
+    }
 }
 
 /// One part of a combined id, written so that it cannot run into its neighbour.
@@ -134,7 +173,7 @@ impl<T: Display> Display for IdPart<T> {
 
 impl From<&str> for Key {
     fn from(text: &str) -> Self {
-        Self { resource: UNNAMED, text: text.into(), form: Form::Text }
+        Self::of(UNNAMED, text.into(), Form::Text)
     }
 }
 
@@ -176,7 +215,17 @@ impl<A: Display, B: Display, C: Display> From<(&'static str, A, B, C)> for Key {
 
 impl Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
+        f.write_str(self.as_str())
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Key")
+            .field("resource", &self.resource)
+            .field("text", &self.as_str())
+            .field("form", &self.form)
+            .finish()
     }
 }
 

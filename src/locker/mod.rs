@@ -42,7 +42,7 @@ pub use self::{
     reservations::{Reservation, Reservations},
     settings::Settings,
 };
-use self::{engine::Engine, table::Table};
+use self::{engine::Engine, key::NamedKey, table::Table};
 use crate::store::{InstanceId, MemoryStore, Store, StoreError};
 
 /// Set in the instance of a reservation's claim, so that no ordinary claim's id works as a token.
@@ -135,7 +135,7 @@ impl Locker {
 
     /// Asks for one key. Await the request for a [`Guard`].
     pub fn lock(&self, key: impl Into<Key>) -> Acquire {
-        Acquire::new(self, [key.into()])
+        self.lock_all([key])
     }
 
     /// Asks for one key without waiting for it.
@@ -146,7 +146,9 @@ impl Locker {
     /// Asks for up to [`Key::MAX_SET_LEN`] keys, all or nothing. Their order and any duplicates make
     /// no difference, and sets cannot deadlock each other.
     pub fn lock_all(&self, keys: impl IntoIterator<Item: Into<Key>>) -> Acquire {
-        Acquire::new(self, keys.into_iter().map(Into::into))
+        let mut acquire = Acquire::new(self, self.options());
+        keys.into_iter().for_each(|key| acquire.add(&key.into()));
+        acquire
     }
 
     /// The options that requests start from.
@@ -228,8 +230,12 @@ impl Locker {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
+    fn named(&self, key: &Key) -> NamedKey {
+        NamedKey::new(&self.engine().settings.prefix, key)
+    }
+
     fn name_of(&self, key: &Key) -> SmolStr {
-        key.name(&self.engine().settings.prefix)
+        self.named(key).name().clone()
     }
 }
 

@@ -4,7 +4,7 @@
 //! Whoever confirms or releases it first takes an ordinary lock that is named after it, so that a
 //! double click, or a cancellation beside a payment, cannot act on it twice at once.
 
-use std::{fmt::Display, sync::Arc, time::Duration};
+use std::{fmt::Display, time::Duration};
 
 use smol_str::SmolStr;
 use tokio::{sync::oneshot, time::sleep};
@@ -218,9 +218,9 @@ impl Reserved {
             Ok((access, table.now()))
         })?;
         let too_slow = || StoreError::transient("it answers slower than the lease");
-        let held =
-            HeldKey::new(name, self.key.clone(), Mode::Exclusive, access.ok_or_else(too_slow)?);
-        let keys = HeldKeys::from([Arc::new(held)]);
+        let named = self.locker.named(&self.key);
+        let keys =
+            HeldKeys::from([HeldKey::new(named, Mode::Exclusive, access.ok_or_else(too_slow)?)]);
         Ok(Guard::new(Hold::new(self.locker.clone(), keys, Some(owner)), Some(now)))
     }
 

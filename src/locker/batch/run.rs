@@ -37,7 +37,7 @@ pub(super) async fn serve<Id, T, R: 'static, E: 'static, Fut>(
     });
     let outcome = AssertUnwindSafe(run).catch_unwind().await;
     if let Some(hold) = shared {
-        hold.locker().engine().change(|table| table.forbid_resuming(&hold.held_keys()[0].name));
+        hold.locker().engine().change(|table| table.forbid_resuming(hold.held_keys()[0].name()));
     }
     match outcome.unwrap_or(Err(BatchError::Panicked)) {
         Ok(results) => zip(replies, results).for_each(|(to, result)| _ = to.send(Ok(result))),

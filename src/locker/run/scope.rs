@@ -61,10 +61,10 @@ pub(in crate::locker) fn check_not_held(
         let holds = scopes.iter().map(|(hold, _)| hold).filter(|hold| hold.locker().is(locker));
         holds.filter(|hold| !owner.is_some_and(|owner| owner.has_owner_of(hold))).find_map(|hold| {
             let blocks = |name| hold.mode_of(name).is_some_and(|held| held != mode || !has_room);
-            wanted.iter().find(|(name, _)| blocks(name))
+            wanted.iter().find(|wanted| blocks(wanted.name()))
         })
     });
-    blocked.map_or(Ok(()), |(_, key)| Err(Error::HeldByCaller(key.to_string())))
+    blocked.map_or(Ok(()), |it| Err(Error::HeldByCaller(it.key().to_string())))
 }
 
 fn read<T: Default>(look: impl FnOnce(&[(Hold, Purpose)]) -> T) -> T {

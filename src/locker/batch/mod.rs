@@ -24,8 +24,11 @@ use tokio::{runtime::Handle, sync::oneshot};
 use tower::Service;
 
 pub use self::{error::BatchError, items::Batch};
-use self::{run::Entry, waiting::Waiting};
-use super::{Guard, Hold, Key, Lease, Locker, Options, Wait};
+use self::{
+    run::{Entry, Function},
+    waiting::Waiting,
+};
+use super::{Guard, Hold, Key, Lease, Locker, Locking, Options, Wait};
 
 const MAX_ITEMS: usize = 1000;
 
@@ -53,14 +56,8 @@ impl Locker {
         E: Send + Sync + 'static,
     {
         Key::new(resource, "id").validate().unwrap_or_else(|error| panic!("{error}"));
-        let serve =
-            move |guard, id, entries| run::serve(function.clone(), guard, id, entries).boxed();
-        let shared = Shared {
-            locker: self.clone(),
-            resource,
-            serve: Box::new(serve),
-            waiting: Waiting::new(),
-        };
+        let function = Arc::new(move |hold, id, batch| function.clone()(hold, id, batch).boxed());
+        let shared = Shared { locker: self.clone(), resource, function, waiting: Waiting::new() };
         Batched { shared: Arc::new(shared), options: self.options(), max_items: MAX_ITEMS }
     }
 }
@@ -112,12 +109,9 @@ pub struct Batched<Id, T, R, E> {
 struct Shared<Id, T, R, E> {
     locker: Locker,
     resource: &'static str,
-    serve: Serve<Id, Entry<T, R, E>>,
+    function: Arc<Function<Id, T, R, E>>,
     waiting: Waiting<Entry<T, R, E>>,
 }
-
-/// The user's function, with its type erased.
-type Serve<Id, Entry> = Box<dyn Fn(Guard, Id, Vec<Entry>) -> BoxFuture<'static, ()> + Send + Sync>;
 
 impl<Id, T, R, E> Batched<Id, T, R, E> {
     /// The most items in one batch. The rest keep their places. Default: 1,000.
@@ -154,7 +148,13 @@ impl<Id, T, R, E> Batched<Id, T, R, E> {
     }
 }
 
-impl<Id: Display, T, R, E> Batched<Id, T, R, E> {
+impl<Id, T, R, E> Batched<Id, T, R, E>
+where
+    Id: Display + Send + 'static,
+    T: Send + 'static,
+    R: Send + 'static,
+    E: Send + Sync + 'static,
+{
     /// Puts `item` in the next batch of the key `id`, and gives its own result.
     ///
     /// # Errors
@@ -167,38 +167,70 @@ impl<Id: Display, T, R, E> Batched<Id, T, R, E> {
     /// If the future is dropped before its batch starts, the item is left out. A batch that has
     /// started runs to its end.
     pub async fn submit(&self, id: Id, item: T) -> Result<R, BatchError<E>> {
-        let Shared { locker, resource, serve, waiting } = &*self.shared;
+        let Shared { locker, resource, waiting, .. } = &*self.shared;
         let key = Key::new(resource, &id);
         let mut locking = locker.lock(&key).options(self.options).into_future();
-        let asked = poll_fn(|cx| Poll::Ready(locking.poll_unpin(cx))).await;
-
-        let (reply, mut answer) = oneshot::channel();
-        let entry = Entry { item, reply };
-        let granted = match asked {
-            Poll::Ready(guard) => guard.map(|guard| (guard, vec![entry])),
-            Poll::Pending => {
-                let place = waiting.join(key, locking, entry, self.max_items);
-                match select(&mut answer, place).await {
-                    Either::Left((answer, place)) => {
-                        place.was_taken();
-                        return answer.unwrap_or(Err(BatchError::Lost));
-                    }
-                    Either::Right((granted, _)) => granted,
-                }
+        let granted = match poll_fn(|cx| Poll::Ready(locking.poll_unpin(cx))).await {
+            Poll::Ready(guard) => guard.map(|guard| (guard, Vec::new())),
+            Poll::Pending if locking.came_first() => {
+                waiting.lead(&key, locking, self.max_items).await
             }
+            Poll::Pending => return self.follow(key, locking, id, item).await,
         };
-        let (guard, entries) = granted.map_err(BatchError::NotRun)?;
-        locker.engine().telemetry.meters(resource).batch_began(entries.len());
-        // A lone item saves two wake-ups by staying on this task. Others must not depend on how
-        // this caller is polled.
-        let runtime = (entries.len() > 1).then(Handle::try_current);
-        let serving = serve(guard, id, entries);
-        match runtime {
-            Some(Ok(runtime)) => drop(runtime.spawn(serving)),
-            _ => serving.await,
+        let (guard, mut entries) = granted.map_err(BatchError::NotRun)?;
+        if entries.is_empty() {
+            return self.run_alone(guard, id, item).await;
         }
+        let (reply, answer) = oneshot::channel();
+        entries.insert(0, Entry { item, reply });
+        self.run_together(guard, id, entries).await;
+        answer.await.unwrap_or(Err(BatchError::Lost))
+    }
+
+    /// Waits in line, for another's batch or to start one.
+    async fn follow(
+        &self,
+        key: Key,
+        locking: Locking,
+        id: Id,
+        item: T,
+    ) -> Result<R, BatchError<E>> {
+        let (reply, mut answer) = oneshot::channel();
+        let place = self.shared.waiting.join(key, locking, Entry { item, reply }, self.max_items);
+        let (guard, mut entries) = match select(&mut answer, place).await {
+            Either::Left((answer, place)) => {
+                place.was_taken();
+                return answer.unwrap_or(Err(BatchError::Lost));
+            }
+            Either::Right((granted, _)) => granted.map_err(BatchError::NotRun)?,
+        };
+        if entries.len() == 1 {
+            return self.run_alone(guard, id, entries.remove(0).item).await;
+        }
+        self.run_together(guard, id, entries).await;
         // A batch that is dropped with its runtime answers nobody.
         answer.await.unwrap_or(Err(BatchError::Lost))
+    }
+
+    /// A lone item saves two wake-ups by staying on its task.
+    async fn run_alone(&self, guard: Guard, id: Id, item: T) -> Result<R, BatchError<E>> {
+        self.count_batch(1);
+        let results = run::call(&*self.shared.function, guard, id, vec![item]).await;
+        results.map(|mut results| results.remove(0))
+    }
+
+    /// On a task, since the others must not depend on how this caller is polled.
+    async fn run_together(&self, guard: Guard, id: Id, entries: Vec<Entry<T, R, E>>) {
+        self.count_batch(entries.len());
+        let serving = run::serve(self.shared.function.clone(), guard, id, entries).boxed();
+        match Handle::try_current() {
+            Ok(runtime) => drop(runtime.spawn(serving)),
+            Err(_) => serving.await,
+        }
+    }
+
+    fn count_batch(&self, items: usize) {
+        self.shared.locker.engine().telemetry.meters(self.shared.resource).batch_began(items);
     }
 }
 

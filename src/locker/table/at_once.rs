@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     locker::{Options, clock::Moment},
-    store::{ClaimId, Op, Store},
+    store::{ClaimId, Store},
 };
 
 impl Table {
@@ -88,6 +88,5 @@ fn exchange(
     random: &mut Rng,
 ) -> Option<News> {
     let message = claim.send(&Surroundings::DESERTED, || id, now)?;
-    let op = Op::named(message.action, name.clone(), id, claim.mode(), claim.lease_to_ask(now));
-    claim.on_reply(&message, store.apply_now(&op), now, random)
+    claim.on_reply(&message, store.apply_now(&claim.op(&message, name)), now, random)
 }

@@ -19,7 +19,7 @@ use crate::{
 const INDEX_BITS: u32 = 28;
 
 pub(super) struct Claims {
-    ids: Ids,
+    ids: IdMaker,
     all: Arena<ClaimIndex, Slot>,
     /// Claims that came with an id, which therefore says nothing of their index.
     from_outside: HashMap<ClaimId, ClaimIndex>,
@@ -30,7 +30,7 @@ pub(super) struct Claims {
 }
 
 /// Never makes one twice.
-struct Ids {
+struct IdMaker {
     instance: InstanceId,
     made: u64,
 }
@@ -53,7 +53,7 @@ enum Urgency {
 impl Claims {
     pub fn new(instance: InstanceId) -> Self {
         Self {
-            ids: Ids { instance, made: 0 },
+            ids: IdMaker { instance, made: 0 },
             all: Arena::default(),
             from_outside: HashMap::new(),
             outside_ids: BTreeMap::new(),
@@ -156,7 +156,7 @@ impl Claims {
     }
 }
 
-impl Ids {
+impl IdMaker {
     fn make(&mut self, index: ClaimIndex) -> ClaimId {
         self.made += 1;
         let serial = self.made << INDEX_BITS | usize::from(index) as u64;

@@ -30,8 +30,7 @@ impl Table {
             let around = self.queues.surroundings(self.claims[index].queue, self.store_queues);
             let Some(message) = self.claims.send(index, &around, self.now) else { continue };
             let claim = &self.claims[index].claim;
-            let (name, lease) = (queue.name().clone(), claim.lease_to_ask(self.now));
-            let mut op = Op::named(message.action, name, message.id, claim.mode(), lease);
+            let mut op = claim.op(&message, queue.name());
             let polling = claim.asking().filter(|_| around.placement == Placement::Poll);
             op.waited = polling.map(|asking| asking.age(self.now));
             self.schedule_claim(index);

@@ -27,6 +27,8 @@ const MAX_CHANGES_OF_TERMS: u8 = 3;
 pub(super) struct Queue {
     pub waiters: Waiters,
     name: SmolStr,
+    /// Of the name, which may be long.
+    hash: u64,
     resource: &'static str,
     /// For a private queue: the common one, which it counts as a user of.
     common: Option<QueueIndex>,
@@ -60,10 +62,11 @@ pub(super) struct Queues {
 }
 
 impl Queue {
-    fn new(name: &SmolStr, resource: &'static str, common: Option<QueueIndex>) -> Self {
+    fn new(name: &SmolStr, hash: u64, resource: &'static str, common: Option<QueueIndex>) -> Self {
         Self {
             waiters: Waiters::default(),
             name: name.clone(),
+            hash,
             resource,
             common,
             asking: SmallVec::new(),
@@ -151,7 +154,7 @@ impl Queues {
         if !private {
             return common;
         }
-        self.all.insert(Queue { users: 1, ..Queue::new(name, resource, Some(common)) })
+        self.all.insert(Queue { users: 1, ..Queue::new(name, hash, resource, Some(common)) })
     }
 
     /// A queue with no user yet, unless the key has one.
@@ -161,9 +164,8 @@ impl Queues {
     }
 
     fn add(&mut self, hash: u64, name: &SmolStr, resource: &'static str) -> QueueIndex {
-        let queue = self.all.insert(Queue::new(name, resource, None));
-        let hash_of = |&queue: &_| self.hasher.hash_one(self.all[queue].name.as_str());
-        *self.by_name.insert_unique(hash, queue, hash_of).get()
+        let queue = self.all.insert(Queue::new(name, hash, resource, None));
+        *self.by_name.insert_unique(hash, queue, |&queue| self.all[queue].hash).get()
     }
 
     /// Undoes [`Self::attach`].
@@ -251,10 +253,10 @@ impl Queues {
             if queue.users > 0 {
                 return Some(index);
             }
-            let Queue { name, common, .. } = self.all.remove(index);
+            let Queue { hash, common, .. } = *queue;
+            self.all.remove(index);
             match common {
                 None => {
-                    let hash = self.hasher.hash_one(name.as_str());
                     let entry = self.by_name.find_entry(hash, |&queue| queue == index);
                     entry.expect("common queues are indexed").remove();
                 }

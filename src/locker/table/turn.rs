@@ -14,8 +14,8 @@ use crate::{
 pub(super) const SHORT_TURN: Duration = Duration::from_millis(12);
 /// Long enough to dwarf a hand-off between instances, short enough that none waits long.
 const CONTESTED_TURN: Duration = Duration::from_millis(18);
-/// For a key that no other instance was seen to want, and for holds so long that a contested turn would
-/// have only a few.
+/// For a key that no other instance was seen to want, and for holds so long that a contested turn
+/// would have only a few.
 pub(super) const LONG_TURN: Duration = Duration::from_millis(40);
 const FEW_HOLDS: u32 = 48;
 /// A newcomer sits out one such turn, and those after it are contested.

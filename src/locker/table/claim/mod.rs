@@ -23,6 +23,7 @@ mod tests;
 use std::{mem, sync::Arc, time::Duration};
 
 use fastrand::Rng;
+use smol_str::SmolStr;
 
 pub(super) use self::asking::{Placement, Sighting, Surroundings, WakeUp};
 use self::{
@@ -37,7 +38,7 @@ use super::{
 };
 use crate::{
     locker::{Lease, Options, clock::Moment, validity::Validity},
-    store::{Action, ClaimId, Mode, Reply, StoreError},
+    store::{Action, ClaimId, Mode, Op, Reply, StoreError},
 };
 
 /// This instance's place on a key in the store.
@@ -453,10 +454,14 @@ impl OwnClaim {
         self.lease
     }
 
-    /// The lease that the next message asks for.
-    pub fn lease_to_ask(&self, now: Moment) -> Duration {
-        let extension = if let Phase::Parting(it) = &self.phase { it.extension(now) } else { None };
-        extension.unwrap_or(self.lease.length())
+    /// What the store gets for a message that has just been [made](Self::send).
+    pub fn op(&self, message: &Message, name: &SmolStr) -> Op {
+        let extension = match &self.phase {
+            Phase::Parting(parting) => parting.extension(message.sent_at),
+            _ => None,
+        };
+        let lease = extension.unwrap_or(self.lease.length());
+        Op::named(message.action, name.clone(), message.id, self.mode, lease)
     }
 
     pub fn is_withdrawing(&self) -> bool {

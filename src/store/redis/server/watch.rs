@@ -93,6 +93,16 @@ impl Upkeep {
         is_due
     }
 
+    /// Does nothing while another consultation runs. In a task, since silent sentinels take longer
+    /// than a call waits.
+    fn start_consulting(&self, ask: impl Future + Send + 'static) -> Option<JoinHandle<()>> {
+        let turn = self.consulting.clone().try_lock_owned().ok()?;
+        Some(tokio::spawn(async move {
+            let _ = timeout(CONSULT_LIMIT, ask).await;
+            drop(turn);
+        }))
+    }
+
     fn note_fresh(&self) {
         self.times.lock().fresh_until = Some(Instant::now() + FRESH_FOR);
     }
@@ -172,14 +182,8 @@ impl Node {
     /// Asks about a replica that left, so that a harmless departure costs a call only that time.
     /// Returns whether grants count again.
     pub(super) async fn dispel_doubt(self: &Arc<Self>, session: &Arc<Session>) -> bool {
-        // In a task, since silent sentinels take longer than a call waits.
-        if let Ok(turn) = self.upkeep.consulting.clone().try_lock_owned() {
-            let (node, session) = (self.clone(), session.clone());
-            tokio::spawn(async move {
-                let _ = timeout(CONSULT_LIMIT, node.consult(&session)).await;
-                drop(turn);
-            });
-        }
+        let (node, own_session) = (self.clone(), session.clone());
+        self.upkeep.start_consulting(async move { node.consult(&own_session).await });
         let _ = timeout(CATCH_UP_LIMIT, self.upkeep.consulting.lock()).await;
         !session.standing.lock().is_in_doubt()
     }
@@ -253,20 +257,14 @@ impl Node {
         if times.consulted.is_some_and(|consulted| now < consulted + interval) {
             return None;
         }
-        let turn = self.upkeep.consulting.clone().try_lock_owned().ok()?;
-        times.consulted = Some(now);
         let node = self.clone();
-        Some(tokio::spawn(async move {
-            let _ = timeout(CONSULT_LIMIT, async {
-                if is_short || lives_on_word || !would_show {
-                    node.consult(&session).await;
-                }
-                session
-                    .seek_hidden_replica(node.authority.first_slot().unwrap_or(Slot::WHOLE))
-                    .await
-            })
-            .await;
-            drop(turn);
-        }))
+        let task = self.upkeep.start_consulting(async move {
+            if is_short || lives_on_word || !would_show {
+                node.consult(&session).await;
+            }
+            session.seek_hidden_replica(node.authority.first_slot().unwrap_or(Slot::WHOLE)).await
+        })?;
+        times.consulted = Some(now);
+        Some(task)
     }
 }

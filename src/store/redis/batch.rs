@@ -1,6 +1,6 @@
 //! Turns a batch into calls for one server, and their answers into replies.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, iter::zip, sync::Arc, time::Duration};
 
 use redis::{RedisWrite, Value};
 
@@ -8,7 +8,7 @@ use super::{
     generations::Generations,
     server::{Answer, Call, Effect, Node, Request, Script, Shape, Slot, View, error, script},
 };
-use crate::store::{Action, Mode, Op, Reply, StoreError};
+use crate::store::{Action, ClaimId, Mode, Op, Reply, StoreError};
 
 static ONE_SLOT: Script = script!("lua/one_slot.lua" with
     load_clock = "server/lua/clock.lua",
@@ -183,22 +183,17 @@ fn leading_withdrawals(items: &[Item<'_>]) -> usize {
 }
 
 fn decode(node: &Node, items: &[Item<'_>], answer: &Answer) -> Result<Replies, StoreError> {
-    let [Value::Int(grant), exceptions @ ..] = answer.rest() else {
+    let [Value::Int(grant), Value::BulkString(renewed), exceptions @ ..] = answer.rest() else {
         return Err(error::malformed());
     };
-    let (withdrawals, others) = items.split_at(leading_withdrawals(items));
-    let granted =
-        |item: &Item<'_>| Ok(Reply::Granted { grant: *grant as u64, valid_for: item.op.lease });
-    let absent = withdrawals.iter().map(|_| Ok(Reply::Absent));
-    let mut replies: Replies = absent.chain(others.iter().map(granted)).collect();
-
+    let mut reported = vec![None; items.len()];
     for exception in exceptions.chunks(3) {
         let [Value::Int(number), Value::Int(status), value] = exception else {
             return Err(error::malformed());
         };
         let index = (*number as usize).wrapping_sub(1);
         let op = items.get(index).ok_or_else(error::malformed)?.op;
-        replies[index] = match (*status, value) {
+        reported[index] = Some(match (*status, value) {
             (ABSENT, _) => Ok(Reply::Absent),
             (GRANTED, &Value::Int(grant)) => {
                 Ok(Reply::Granted { grant: grant as u64, valid_for: op.lease })
@@ -212,8 +207,22 @@ fn decode(node: &Node, items: &[Item<'_>], answer: &Answer) -> Result<Replies, S
             (CLOSED, &Value::Int(millis)) => Err(error::closed(millis)),
             (_, Value::BulkString(message)) => Err(error::in_script(message)),
             _ => Err(error::malformed()),
-        };
+        });
     }
+    let mut renewed = str::from_utf8(renewed).map_err(|_| error::malformed())?.split(' ');
+    let mut unreported = |op: &Op| {
+        let grant = match op.action {
+            Action::Withdraw => return Ok(Reply::Absent),
+            Action::Renew => {
+                renewed.next().and_then(|it| grant_in(it, op.claim)).ok_or_else(error::malformed)?
+            }
+            Action::Try | Action::Queue => *grant as u64,
+        };
+        Ok(Reply::Granted { grant, valid_for: op.lease })
+    };
+    let mut replies: Replies = zip(items, reported)
+        .map(|(item, reported)| reported.unwrap_or_else(|| unreported(item.op)))
+        .collect();
     if let Err(unacknowledged) = &answer.acknowledged {
         for reply in &mut replies {
             if matches!(reply, Ok(Reply::Granted { .. } | Reply::Waiting { .. })) {
@@ -222,6 +231,12 @@ fn decode(node: &Node, items: &[Item<'_>], answer: &Answer) -> Result<Replies, S
         }
     }
     Ok(replies)
+}
+
+/// The grant number in a lock's value, if that is this claim's.
+fn grant_in(value: &str, claim: ClaimId) -> Option<u64> {
+    let ((holder, _), (_, grant)) = (value.split_once('/')?, value.rsplit_once('/')?);
+    grant.parse().ok().filter(|_| holder.parse() == Ok(claim))
 }
 
 /// All that `terms.lua` needs of an operation but its key and its claim.

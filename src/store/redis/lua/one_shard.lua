@@ -25,8 +25,9 @@ if not has_witness then
 end
 local main = has_witness and witness.prefix .. 'holds'
 local record = ARGV[3] ~= '' and load_record(clock, main, '0')
-local batch = load_batch(reply)
-local id_of, is_left, read_terms = batch.id_of, batch.is_left, load_terms(clock, batch, record)
+local batch, renewed = load_batch(reply), {}
+local id_of, is_left = batch.id_of, batch.is_left
+local read_terms = load_terms(clock, batch, record, renewed)
 
 -- Grants of different keys can share a number. It is on the witness too, so that a shard that goes
 -- back to an older copy of its data is noticed.
@@ -78,7 +79,6 @@ local function second_of(tag)
   return record and 'tower-lock:' .. tag .. '_holds' or nil
 end
 
-reply[3] = 0
 local next_tag, tags, last = string.gmatch(ARGV[8], '%b{}'), {}, 0
 for length, text in batch.runs do
   local terms, from = read_terms(text), last + 1
@@ -95,7 +95,7 @@ for length, text in batch.runs do
     end
   end
 end
-reply[3] = number or 0
+reply[3], reply[4] = number or 0, table.concat(renewed, ' ')
 
 if #batch.left > 0 then
   pcall(draw_number)

@@ -3,14 +3,15 @@
 -- KEYS: the counter, then each operation's lock key.
 --
 -- The reply goes on with the batch's grant number, which each claim that finds its key idle gets,
--- then (index, status, value) for the other operations, except leading withdrawals that succeeded.
+-- and the values of the locks whose lone holders were renewed, in order and joined by spaces. Then
+-- comes (index, status, value) for the other operations, except leading withdrawals that succeeded.
 
 local clock = load_clock()
 local Counter = load_counter(clock)
 local counter, reply = Counter.open(KEYS[1])
 local record = ARGV[3] ~= '' and load_record(clock, counter.prefix .. 'holds', '0')
-local batch = load_batch(reply)
-reply[3] = 0
+local batch, renewed = load_batch(reply), {}
+reply[3], reply[4] = 0, ''
 
 -- Grants of different keys can share a number.
 local number
@@ -24,7 +25,8 @@ local function tail_for(terms)
   return '/' .. terms.mode .. '/' .. number
 end
 
-load_idle(clock, batch, counter, record, load_terms(clock, batch, record), tail_for)
+load_idle(clock, batch, counter, record, load_terms(clock, batch, record, renewed), tail_for)
+if renewed[1] then reply[4] = table.concat(renewed, ' ') end
 
 -- Most batches end here: defining the long path would cost a small one more than its commands do.
 if #batch.left > 0 then

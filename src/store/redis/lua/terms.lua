@@ -3,15 +3,14 @@
 -- The actions are w(ithdraw), r(enew), t(ry), q(ueue), and k(eep): a renewal that puts its hold
 -- back after a loss of data, and that has its grant number in place of a waiting lease.
 
-local clock, batch, record = ...
-local sub, call = string.sub, redis.call
-local GRANTED = 1
+local clock, batch, record, renewed = ...
+local find, call, id_of = string.find, redis.call, batch.id_of
 
 -- Renews a claim that has its key to itself, in the same mode. Returns whether it is one.
+-- Its answer is its lock's value in `renewed`, which costs a fraction of a report.
 local function renew_lone(index, lock, value, terms, second)
-  if not value or sub(value, 1, 32) ~= batch.id_of(index) then return false end
-  local grant_at = 33 + #terms.infix
-  if sub(value, 33, grant_at - 1) ~= terms.infix then return false end
+  if not value or find(value, id_of(index), 1, true) ~= 1 then return false end
+  if find(value, terms.infix, 33, true) ~= 33 then return false end
   local expiry = terms.expiry
   if not terms.has_gt or call('PEXPIREAT', lock, expiry, 'GT') == 0 then
     local lasts = batch.extend(lock, terms.lease)
@@ -19,7 +18,7 @@ local function renew_lone(index, lock, value, terms, second)
     if record then expiry = clock.digits(clock.after(lasts)) end
   end
   if record then record.put(lock, second, value, expiry) end
-  batch.report(index, true, GRANTED, tonumber(sub(value, grant_at)))
+  renewed[#renewed + 1] = value
   return true
 end
 

@@ -244,7 +244,7 @@ impl Hold {
         // A watch that this does not see will itself see the end.
         if self.0.is_watched.load(Ordering::SeqCst) {
             for held in &self.0.keys {
-                held.access.validity.wake(|watcher| watcher.hold == self.identity());
+                held.access.validity.wake(self.identity()..=self.identity());
             }
         }
         !was_over

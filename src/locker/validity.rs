@@ -1,5 +1,6 @@
 use std::{
-    mem,
+    collections::BTreeMap,
+    ops::RangeInclusive,
     sync::atomic::{AtomicU64, Ordering},
     task::Waker,
 };
@@ -19,11 +20,18 @@ const LOST: u64 = 0;
 pub(super) struct Validity {
     /// A [`Moment`], or `LOST`.
     deadline: AtomicU64,
-    watchers: Mutex<SmallVec<(Watcher, Waker), 1>>,
+    watchers: Mutex<Watchers>,
+}
+
+/// Most claims have one, but any number of readers can share a claim. None is in both fields.
+#[derive(Debug, Default)]
+struct Watchers {
+    one: Option<(Watcher, Waker)>,
+    others: BTreeMap<Watcher, Waker>,
 }
 
 /// A guard or a future that waits for a loss. Both numbers are addresses, which tell them apart.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Watcher {
     pub hold: usize,
     pub own: usize,
@@ -52,26 +60,46 @@ impl Validity {
     }
 
     pub fn announce(&self) {
-        self.wake(|_| true);
+        self.wake(0..=usize::MAX);
     }
 
-    /// Wakes and forgets the watchers that `which` picks.
-    pub fn wake(&self, which: impl Fn(Watcher) -> bool) {
-        let mut watchers = self.watchers.lock();
-        let woken: SmallVec<_, _>;
-        (woken, *watchers) = mem::take(&mut *watchers).into_iter().partition(|it| which(it.0));
-        drop(watchers);
-        woken.into_iter().for_each(|(_, waker)| waker.wake());
+    /// Wakes and forgets the watchers of these holds.
+    pub fn wake(&self, holds: RangeInclusive<usize>) {
+        let woken = self.watchers.lock().take_of(holds);
+        woken.into_iter().for_each(Waker::wake);
     }
 
     /// Sets or removes a watcher's waker.
     pub fn wake_on_loss(&self, watcher: Watcher, waker: Option<&Waker>) {
         let mut watchers = self.watchers.lock();
-        let known = watchers.iter().rposition(|&(known, _)| known == watcher);
-        let replaced = known.map(|position| watchers.swap_remove(position));
-        watchers.extend(waker.map(|waker| (watcher, waker.clone())));
+        let replaced = watchers.remove(watcher);
+        if let Some(waker) = waker {
+            watchers.add(watcher, waker.clone());
+        }
         // A waker may own a guard.
         drop(watchers);
         drop(replaced);
+    }
+}
+
+impl Watchers {
+    fn add(&mut self, watcher: Watcher, waker: Waker) {
+        match self.one {
+            None => self.one = Some((watcher, waker)),
+            Some(_) => _ = self.others.insert(watcher, waker),
+        }
+    }
+
+    fn remove(&mut self, watcher: Watcher) -> Option<Waker> {
+        let one = self.one.take_if(|(known, _)| *known == watcher);
+        one.map(|(_, waker)| waker).or_else(|| self.others.remove(&watcher))
+    }
+
+    fn take_of(&mut self, holds: RangeInclusive<usize>) -> SmallVec<Waker, 1> {
+        let first = Watcher { hold: *holds.start(), own: 0 };
+        let last = Watcher { hold: *holds.end(), own: usize::MAX };
+        let one = self.one.take_if(|(known, _)| holds.contains(&known.hold));
+        let others = self.others.extract_if(first..=last, |_, _| true);
+        one.into_iter().chain(others).map(|(_, waker)| waker).collect()
     }
 }

@@ -103,3 +103,23 @@ impl Watchers {
         one.into_iter().chain(others).map(|(_, waker)| waker).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_watcher_is_woken_once_and_only_for_its_hold() {
+        let validity = Validity::until(Moment::START);
+        let set = |hold, own, waker| validity.wake_on_loss(Watcher { hold, own }, waker);
+        for (hold, own) in [(8, 0), (16, 0), (16, usize::MAX), (24, 0), (32, 0)] {
+            set(hold, own, Some(Waker::noop()));
+        }
+        set(8, 0, None);
+        set(16, 0, Some(Waker::noop()));
+        set(32, 0, None);
+
+        let woken = |holds| validity.watchers.lock().take_of(holds).len();
+        assert_eq!([8..=8, 16..=16, 16..=16, 0..=usize::MAX].map(woken), [0, 2, 0, 1]);
+    }
+}

@@ -22,6 +22,19 @@ async fn prefixes_keep_environments_apart() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_held_key_does_not_carry_its_lockers_prefix() {
+    let world = World::default();
+    let staging = world.locker_with(Settings::new().prefix("préparation:"));
+    let live = world.locker();
+    for key in [Key::new("order", 7), Key::new("order", "7".repeat(1024)), "report".into()] {
+        let staged = staging.lock(&key).await.unwrap();
+        assert_eq!((staged.key(), staged.key().to_string()), (&key, key.to_string()));
+        let _same_in_live = live.try_lock(staged.key()).await.unwrap();
+        assert_matches!(live.try_lock(&key).await, Err(Error::Busy));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_bad_key_or_set_is_refused_with_its_cause() {
     let locker = Locker::memory();
     let refusals = [

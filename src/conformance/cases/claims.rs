@@ -24,6 +24,7 @@ cases! { claims:
     late_operations_leave_the_next_holder_alone,
     grants_rise_although_the_key_was_idle,
     a_batch_is_answered_in_order,
+    renewals_in_one_batch_get_their_own_answers,
     a_batch_hands_a_key_on,
     a_downgrade_admits_readers_and_cannot_be_undone,
     another_semaphore_size_is_a_mismatch,
@@ -152,6 +153,23 @@ async fn a_batch_is_answered_in_order(world: &World<'_>) {
         let granted = matches!(reply, Reply::Granted { .. });
         assert_eq!(granted, index % 3 != 0, "reply {index} is {reply:?}");
     }
+}
+
+async fn renewals_in_one_batch_get_their_own_answers(world: &World<'_>) {
+    let client = world.client(LONG).await;
+    let (mut renewals, mut grants) = (Vec::new(), Vec::new());
+    for index in 0..client.probe.capabilities.max_batch.min(7) {
+        let held = client.take(&world.name(&index.to_string()), Exclusive).await;
+        let is_gone = index % 3 == 1;
+        if is_gone {
+            client.withdraw(&held.op).await;
+        }
+        renewals.push(with_action(&held.op, Action::Renew));
+        grants.push((!is_gone).then_some(held.grant));
+    }
+    let grant_in =
+        |reply| if let Reply::Granted { grant, .. } = reply { Some(grant) } else { None };
+    assert_eq!(Vec::from_iter(client.send_all(&renewals).await.into_iter().map(grant_in)), grants);
 }
 
 async fn a_batch_hands_a_key_on(world: &World<'_>) {

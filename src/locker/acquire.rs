@@ -187,7 +187,6 @@ pub struct Locking {
 
 struct Waiting {
     index: RequestIndex,
-    came_first: bool,
     since: Moment,
     span: Span,
 }
@@ -238,16 +237,10 @@ impl Ask {
             self.report(&span, Outcome::Acquired, None);
             return Poll::Ready(Ok(([access].into(), Some(now))));
         }
-        let mut came_first = false;
-        let request = |table: &mut Table| {
-            let index = self.request(table);
-            came_first = table.has_no_rival(index);
-            index
-        };
-        let (index, now, outcome) = engine.poll_request(request, cx.waker());
+        let (index, now, outcome) = engine.poll_request(|table| self.request(table), cx.waker());
         let Poll::Ready(outcome) = outcome else {
             engine.telemetry.meters(resource).wait_began();
-            *waiting = Some(Waiting { index, came_first, since: now, span });
+            *waiting = Some(Waiting { index, since: now, span });
             return Poll::Pending;
         };
         self.report(&span, outcome_of(&outcome), None);
@@ -290,11 +283,6 @@ impl Drop for Locking {
 }
 
 impl Locking {
-    /// Whether it waits, and began to when no other request here waited for its keys.
-    pub(super) fn came_first(&self) -> bool {
-        self.waiting.as_ref().is_some_and(|wait| wait.came_first)
-    }
-
     /// Gives up the place of a request that another's hold serves, and counts it as let in.
     pub(super) fn served_by_another(mut self) {
         self.leave(Outcome::Acquired);

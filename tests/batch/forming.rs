@@ -145,6 +145,20 @@ async fn a_batch_goes_on_while_the_caller_that_started_it_is_not_polled() {
     assert_eq!((first.await.unwrap(), rig.started()), (10, vec![vec![1, 2]]));
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_first_item_that_does_not_come_for_its_key_is_taken_along_by_the_next() {
+    let locker = Locker::memory();
+    let (mut rig, holder) = (Rig::new(&locker), locker.lock(KEY).await.unwrap());
+    rig.batched = rig.batched.wait(ms(60_000));
+    let mut first = Box::pin(rig.batched.submit(KEY.1, 1));
+    assert!((&mut first).now_or_never().is_none());
+    let second = rig.submit([2]).await;
+    drop(holder);
+
+    assert_eq!(results(second).await, [20]);
+    assert_eq!((first.await.unwrap(), rig.started()), (10, vec![vec![1, 2]]));
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn on_many_threads_each_item_runs_at_most_once_and_only_its_caller_hears_of_it() {
     let (locker, ran) = (Locker::memory(), Arc::new(Mutex::new(Vec::new())));

@@ -28,7 +28,7 @@ use self::{
     run::{Entry, Function},
     waiting::Waiting,
 };
-use super::{Guard, Hold, Key, Lease, Locker, Locking, Options, Wait};
+use super::{Guard, Hold, Key, Lease, Locker, Options, Wait};
 
 const MAX_ITEMS: usize = 1000;
 
@@ -170,33 +170,11 @@ where
         let Shared { locker, resource, waiting, .. } = &*self.shared;
         let key = Key::new(resource, &id);
         let mut locking = locker.lock(&key).options(self.options).into_future();
-        let granted = match poll_fn(|cx| Poll::Ready(locking.poll_unpin(cx))).await {
-            Poll::Ready(guard) => guard.map(|guard| (guard, Vec::new())),
-            Poll::Pending if locking.came_first() => {
-                waiting.lead(&key, locking, self.max_items).await
-            }
-            Poll::Pending => return self.follow(key, locking, id, item).await,
-        };
-        let (guard, mut entries) = granted.map_err(BatchError::NotRun)?;
-        if entries.is_empty() {
-            return self.run_alone(guard, id, item).await;
+        if let Poll::Ready(guard) = poll_fn(|cx| Poll::Ready(locking.poll_unpin(cx))).await {
+            return self.run_alone(guard.map_err(BatchError::NotRun)?, id, item).await;
         }
-        let (reply, answer) = oneshot::channel();
-        entries.insert(0, Entry { item, reply });
-        self.run_together(guard, id, entries).await;
-        answer.await.unwrap_or(Err(BatchError::Lost))
-    }
-
-    /// Waits in line, for another's batch or to start one.
-    async fn follow(
-        &self,
-        key: Key,
-        locking: Locking,
-        id: Id,
-        item: T,
-    ) -> Result<R, BatchError<E>> {
         let (reply, mut answer) = oneshot::channel();
-        let place = self.shared.waiting.join(key, locking, Entry { item, reply }, self.max_items);
+        let place = waiting.join(key, locking, Entry { item, reply }, self.max_items);
         let (guard, mut entries) = match select(&mut answer, place).await {
             Either::Left((answer, place)) => {
                 place.was_taken();

@@ -4,23 +4,20 @@
 //! reported as not run is in no batch, and none is in two.
 
 use std::{
-    collections::{BTreeMap, HashMap},
-    future::poll_fn,
+    collections::BTreeMap,
     mem,
     pin::Pin,
     task::{Context, Poll, ready},
 };
 
 use futures_util::FutureExt;
+use hashbrown::HashMap;
 use parking_lot::Mutex;
 
 use crate::locker::{Error, Guard, Key, Locking};
 
 /// Room for this many keys is kept when nothing waits.
 const SPARE_ROOM: usize = 1024;
-
-/// The key, and the entries that were taken from its line.
-type Granted<Entry> = Result<(Guard, Vec<Entry>), Error>;
 
 pub(super) struct Waiting<Entry>(Mutex<Lines<Entry>>);
 
@@ -62,28 +59,6 @@ impl<Entry> Waiting<Entry> {
         Self(Mutex::new(Lines { by_key: HashMap::new(), arrivals: 0 }))
     }
 
-    /// Waits with a request that [came first](Locking::came_first), and gives those behind it. No
-    /// batch can start before its own, so it needs no place in line.
-    pub fn lead(
-        &self,
-        key: &Key,
-        mut locking: Locking,
-        max_items: usize,
-    ) -> impl Future<Output = Granted<Entry>> {
-        let mut is_new = true;
-        poll_fn(move |cx| {
-            // The calling task has just found the request pending.
-            if mem::take(&mut is_new) {
-                return Poll::Pending;
-            }
-            let mut lines = self.0.lock();
-            let guard = ready!(locking.poll_unpin(cx))?;
-            let taken = lines.take(key, None, max_items - 1);
-            drop(lines);
-            Poll::Ready(Ok((guard, take_along(taken))))
-        })
-    }
-
     /// Lines up an entry whose request the calling task has just found pending.
     pub fn join(
         &self,
@@ -102,15 +77,15 @@ impl<Entry> Waiting<Entry> {
 }
 
 impl<Entry> Lines<Entry> {
-    /// Takes out the waiter with this `arrival`, and up to `others` from the front of the line.
-    fn take(&mut self, key: &Key, arrival: Option<u64>, others: usize) -> Line<Entry> {
+    /// Takes out one waiter, with up to `others` from the front of its line.
+    fn take(&mut self, key: &Key, arrival: u64, others: usize) -> Line<Entry> {
         let Some(line) = self.by_key.get_mut(key) else { return Line::new() };
-        let own = arrival.and_then(|arrival| line.remove_entry(&arrival));
-        let mut taken = match line.len() <= others {
-            true => mem::take(line),
-            false => std::iter::from_fn(|| line.pop_first()).take(others).collect(),
+        let taken = if line.len() <= others + 1 && line.contains_key(&arrival) {
+            mem::take(line)
+        } else {
+            let own = line.remove_entry(&arrival);
+            std::iter::from_fn(|| line.pop_first()).take(others).chain(own).collect()
         };
-        taken.extend(own);
         if line.is_empty() {
             self.by_key.remove(key);
         }
@@ -129,7 +104,7 @@ impl<Entry> Place<'_, Entry> {
 }
 
 impl<Entry> Future for Place<'_, Entry> {
-    type Output = Granted<Entry>;
+    type Output = Result<(Guard, Vec<Entry>), Error>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         if self.state == State::New {
@@ -141,26 +116,23 @@ impl<Entry> Future for Place<'_, Entry> {
         let Some(own) = own else { return Poll::Pending };
         let guard = ready!(own.locking.poll_unpin(cx));
         let others = if guard.is_ok() { self.max_items - 1 } else { 0 };
-        let taken = lines.take(&self.key, Some(self.arrival), others);
+        let taken = lines.take(&self.key, self.arrival, others);
         drop(lines);
         self.state = State::Gone;
-        Poll::Ready(guard.map(|guard| (guard, take_along(taken))))
-    }
-}
 
-fn take_along<Entry>(taken: Line<Entry>) -> Vec<Entry> {
-    let serve = |waiter: Box<Waiter<Entry>>| {
-        waiter.locking.served_by_another();
-        waiter.entry
-    };
-    taken.into_values().map(serve).collect()
+        let serve = |waiter: Box<Waiter<Entry>>| {
+            waiter.locking.served_by_another();
+            waiter.entry
+        };
+        Poll::Ready(guard.map(|guard| (guard, taken.into_values().map(serve).collect())))
+    }
 }
 
 impl<Entry> Drop for Place<'_, Entry> {
     fn drop(&mut self) {
         if self.state != State::Gone {
             // Bound, so that the user's item is dropped after the mutex is unlocked.
-            let _left = self.waiting.0.lock().take(&self.key, Some(self.arrival), 0);
+            let _left = self.waiting.0.lock().take(&self.key, self.arrival, 0);
         }
     }
 }

@@ -68,11 +68,6 @@ impl Table {
         index
     }
 
-    /// Whether no other request asks for any of this one's keys.
-    pub fn has_no_rival(&self, index: RequestIndex) -> bool {
-        self.requests[index].keys().all(|(queue, _)| self.queues.demand(queue) == 1)
-    }
-
     fn report_crowd(&mut self, queue: QueueIndex, is_refusing: bool) {
         if self.now >= self.quiet_until {
             self.quiet_until = self.now + CROWD_REPORT_PAUSE;

@@ -261,7 +261,9 @@ impl Ask {
         let is_mixed = !keys.is_empty() && !self.wanted.is_empty();
         while let Some(access) = accesses.pop() {
             let key = self.wanted.pop().expect("each access is for a key");
-            keys.push(HeldKey::new(key, self.options.mode, access));
+            let held = HeldKey::new(key, self.options.mode, access);
+            self.owner.iter().for_each(|owner| owner.adopt(&self.locker, &held));
+            keys.push(held);
         }
         if keys.len() > 1 {
             keys.sort_unstable_by(|a, b| a.name().cmp(b.name()));

@@ -2,18 +2,20 @@ use std::{
     fmt,
     panic::Location,
     sync::{
-        Arc, Once, Weak,
+        Arc, Once,
         atomic::{AtomicBool, Ordering},
     },
 };
 
 use parking_lot::Mutex;
+use smol_str::SmolStr;
 use tracing::Span;
 
 use super::{
     Acquire, Error, Key, Locker,
     acquire::Wanted,
     clock::Clock,
+    family::Family,
     held_key::{HeldKey, HeldKeys},
     table::Access,
     telemetry,
@@ -34,7 +36,7 @@ struct HoldState {
     keys: HeldKeys,
     /// The owner's first hold, unless this is it.
     root: Option<Hold>,
-    /// In the root: the owner's later holds. Also keeps re-entry and downgrade apart.
+    /// In the root: the owner's later keys. Also keeps re-entry and downgrade apart.
     family: Mutex<Family>,
     ended: AtomicBool,
     /// Whether anyone has called [`Hold::lost`], and may have to be told of the end.
@@ -42,15 +44,11 @@ struct HoldState {
     span: Span,
 }
 
-#[derive(Default)]
-#[expect(clippy::box_collection, reason = "most holds have none, and so take less room")]
-struct Family(Option<Box<Vec<Weak<HoldState>>>>);
-
 impl Hold {
     pub(super) fn new(locker: Locker, keys: HeldKeys, owner: Option<Hold>) -> Self {
         let first = &keys[0];
         let span = telemetry::hold_span(first.key().resource(), first.name(), first.access.fence);
-        let hold = Self(Arc::new(HoldState {
+        Self(Arc::new(HoldState {
             locker,
             keys,
             root: owner.map(|owner| owner.root().clone()),
@@ -58,11 +56,7 @@ impl Hold {
             ended: false.into(),
             is_watched: false.into(),
             span,
-        }));
-        if let Some(root) = &hold.0.root {
-            root.0.family.lock().add(&hold);
-        }
-        hold
+        }))
     }
 
     /// A hold that no store knows of and that is never lost, for calling a handler in a test.
@@ -238,6 +232,11 @@ impl Hold {
         Ok(keys)
     }
 
+    /// Lets this hold's owner re-enter a key that `locker` has just given it.
+    pub(super) fn adopt(&self, locker: &Locker, held: &Arc<HeldKey>) {
+        self.root().0.family.lock().add(locker.instance(), held);
+    }
+
     /// Marks the hold as over, and returns whether it was not yet.
     pub(super) fn end(&self) -> bool {
         let was_over = self.0.ended.swap(true, Ordering::SeqCst);
@@ -287,26 +286,14 @@ impl HoldState {
         index.ok().map(|index| &self.keys[index])
     }
 
-    fn find_in_family(&self, family: &Family, locker: &Locker, name: &str) -> Option<Arc<HeldKey>> {
-        let find = |hold: &HoldState| {
-            let held = hold.find(name).filter(|held| held.entries() > 0)?;
-            hold.locker.is(locker).then(|| held.clone())
-        };
-        find(self).or_else(|| family.members().find_map(|member| find(&member)))
-    }
-}
-
-impl Family {
-    fn add(&mut self, hold: &Hold) {
-        let members = self.0.get_or_insert_default();
-        if members.len() == members.capacity() {
-            members.retain(|member| member.strong_count() > 0);
-        }
-        members.push(Arc::downgrade(&hold.0));
-    }
-
-    fn members(&self) -> impl Iterator<Item = Arc<HoldState>> {
-        self.0.iter().flat_map(|members| members.iter().filter_map(Weak::upgrade))
+    fn find_in_family(
+        &self,
+        family: &Family,
+        locker: &Locker,
+        name: &SmolStr,
+    ) -> Option<Arc<HeldKey>> {
+        let own = self.find(name).filter(|held| held.entries() > 0 && self.locker.is(locker));
+        own.cloned().or_else(|| family.find(locker.instance(), name))
     }
 }
 

@@ -8,6 +8,7 @@ mod batch;
 mod clock;
 mod engine;
 mod error;
+mod family;
 mod guard;
 mod held_key;
 mod hold;

@@ -219,8 +219,9 @@ impl Reserved {
         })?;
         let too_slow = || StoreError::transient("it answers slower than the lease");
         let named = self.locker.named(&self.key);
-        let keys =
-            HeldKeys::from([HeldKey::new(named, Mode::Exclusive, access.ok_or_else(too_slow)?)]);
+        let held = HeldKey::new(named, Mode::Exclusive, access.ok_or_else(too_slow)?);
+        owner.adopt(&self.locker, &held);
+        let keys = HeldKeys::from([held]);
         Ok(Guard::new(Hold::new(self.locker.clone(), keys, Some(owner)), Some(now)))
     }
 

@@ -81,6 +81,20 @@ async fn a_renewal_that_cannot_write_does_not_hide_the_loss_of_another() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn a_value_that_another_client_damaged_spoils_no_other_renewal() {
+    let server = RedisServer::start().await;
+    let client = Client::new(&server.url());
+    let ((damaged, _), (sound, grant)) = (client.take("damaged").await, client.take("sound").await);
+    server.run(&["EVAL", r"redis.call('APPEND', 'damaged', '\255 a/b/1 ')", "0"]).await;
+
+    let renewals = [with(Action::Renew, &damaged), with(Action::Renew, &sound)];
+    let replies = client.store.apply(&renewals).await.unwrap();
+    assert!(!is_granted(&replies[0]), "{replies:?}");
+    assert_eq!(replies[1].clone().unwrap(), Reply::Granted { grant, valid_for: client.lease });
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn batches_are_pipelined_in_order() {
     let server = RedisServer::start().await;
     let (proxy, url) = server.proxied();

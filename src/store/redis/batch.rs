@@ -209,13 +209,12 @@ fn decode(node: &Node, items: &[Item<'_>], answer: &Answer) -> Result<Replies, S
             _ => Err(error::malformed()),
         });
     }
-    let mut renewed = str::from_utf8(renewed).map_err(|_| error::malformed())?.split(' ');
+    let renewed = String::from_utf8_lossy(renewed);
+    let mut renewed = renewed.split(' ');
     let mut unreported = |op: &Op| {
         let grant = match op.action {
             Action::Withdraw => return Ok(Reply::Absent),
-            Action::Renew => {
-                renewed.next().and_then(|it| grant_in(it, op.claim)).ok_or_else(error::malformed)?
-            }
+            Action::Renew => next_grant_of(op.claim, &mut renewed).ok_or_else(error::malformed)?,
             Action::Try | Action::Queue => *grant as u64,
         };
         Ok(Reply::Granted { grant, valid_for: op.lease })
@@ -233,10 +232,11 @@ fn decode(node: &Node, items: &[Item<'_>], answer: &Answer) -> Result<Replies, S
     Ok(replies)
 }
 
-/// The grant number in a lock's value, if that is this claim's.
-fn grant_in(value: &str, claim: ClaimId) -> Option<u64> {
-    let ((holder, _), (_, grant)) = (value.split_once('/')?, value.rsplit_once('/')?);
-    grant.parse().ok().filter(|_| holder.parse() == Ok(claim))
+/// Reads on to the lock's value that bears this claim, and gives its grant number.
+fn next_grant_of<'a>(claim: ClaimId, values: impl Iterator<Item = &'a str>) -> Option<u64> {
+    let mut parts = values.filter_map(|value| value.split_once('/'));
+    let (_, mode_and_grant) = parts.find(|(holder, _)| holder.parse() == Ok(claim))?;
+    mode_and_grant.split_once('/')?.1.parse().ok()
 }
 
 /// All that `terms.lua` needs of an operation but its key and its claim.

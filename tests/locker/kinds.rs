@@ -121,6 +121,38 @@ async fn a_burst_of_readers_or_of_permits_enters_in_one_round_trip() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_large_semaphore_fills_exactly_and_queues_a_bounded_number_of_claims() {
+    let world = World::default();
+    let (here, elsewhere) = (world.locker(), world.locker());
+    let tries = join_all((0..1500).map(|_| here.try_lock("k").permits(1000).into_future())).await;
+    assert_eq!(tries.iter().flatten().count(), 1000);
+    assert!(tries.iter().all(|tried| matches!(tried, Ok(_) | Err(Error::Busy))));
+
+    let waiters = (0..1000).map(|_| tokio::spawn(elsewhere.lock("k").permits(1000).into_future()));
+    let waiters = Vec::from_iter(waiters);
+    sleep(ms(50)).await;
+    assert_eq!(here.inspect("k").await.unwrap().waiting, 256);
+    drop(tries);
+    let guards = try_join_all(waiters).await.unwrap();
+    assert_eq!(guards.iter().flatten().filter(|guard| guard.is_held()).count(), 1000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_owner_reenters_any_key_that_it_still_has_among_many_that_came_and_went() {
+    let owner = World::default().locker().lock("job").await.unwrap();
+    let mut kept = Vec::new();
+    for id in 0..300 {
+        let guard = owner.lock(("item", id)).await.unwrap();
+        kept.extend((id % 3 == 0).then_some(guard));
+    }
+    for guard in &kept {
+        let again = kept[0].lock(guard.key()).await.unwrap();
+        assert_eq!((again.count(), again.fence()), (2, guard.fence()));
+    }
+    assert_eq!(owner.fence_of(("item", 299)), None);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_set_that_waits_holds_no_key_above_the_one_it_waits_for() {
     let world = World::default();
     let other = world.locker();

@@ -12,6 +12,9 @@ use super::{
 };
 use crate::{locker::Options, store::Mode};
 
+/// A queue asks for no more permits at a time, since each change to it looks at all those claims.
+const MAX_ASKING: usize = 256;
+
 impl Table {
     /// Ends one hold, or takes back a key from a request that has not entered.
     pub fn release(&mut self, index: ClaimIndex, confirm: Option<Confirm>) {
@@ -132,13 +135,16 @@ impl Table {
             let someone_stays =
                 queue.waiters.front().is_some_and(|front| front.patience == Patience::Waits);
             // A refused try says nothing about later ones, or about those in another mode.
+            if !someone_stays && !self.queues[index].waiters.has_tries_joined_by(seen.joins) {
+                return;
+            }
             let is_hopeless = |waiter: &&Waiter| {
                 someone_stays
                     || waiter.had_joined_by(seen.joins)
                         && (is_in_line || self.options_of(waiter).mode == oldest.mode())
                         && (seen.is_certain || waiter.patience != Patience::GivesUp)
             };
-            queue.waiters.trying().filter(is_hopeless).copied().collect()
+            self.queues[index].waiters.trying().filter(is_hopeless).copied().collect()
         };
         hopeless.into_iter().for_each(|waiter| self.refuse_try(index, waiter));
     }
@@ -152,7 +158,7 @@ impl Table {
             return self.trim_claims(index, 0);
         };
         let wanted = match mode {
-            Mode::Permits(permits) => queue.waiters.len().min(permits as usize),
+            Mode::Permits(permits) => queue.waiters.len().min(permits as usize).min(MAX_ASKING),
             Mode::Exclusive | Mode::Shared => 1,
         };
         let oldest = queue.asking().first().map(|&claim| &self.claims[claim].claim);
@@ -178,10 +184,11 @@ impl Table {
     }
 
     fn prompt_claims(&mut self, queue: QueueIndex) {
-        for position in 0..self.queues[queue].asking().len() {
-            let around = self.queues.surroundings(queue, self.store_queues);
-            let index = self.queues[queue].asking()[position];
-            self.change_claim(index, |claim| claim.on_surroundings(&around));
+        let around = self.queues.surroundings(queue, self.store_queues);
+        for &index in self.queues[queue].asking() {
+            if self.claims[index].claim.on_surroundings(&around) {
+                self.claims.list_if_due(index);
+            }
         }
     }
 }

@@ -39,6 +39,8 @@ pub(super) struct Waiters {
     /// Made for the second waiter, which most keys never have.
     behind: Option<Box<Behind>>,
     joins: u64,
+    /// No waiter that only tries joined before this many had.
+    earliest_try: u64,
 }
 
 /// Those who wait and those who only try are kept apart, so that either can be gone through alone.
@@ -101,6 +103,15 @@ impl Waiters {
             || self.behind.as_ref().is_some_and(|behind| !behind.trying.is_empty())
     }
 
+    /// Whether a waiter that only tries [had joined by](Waiter::had_joined_by) then. Asking again
+    /// after a no costs nothing, however many have come since.
+    pub fn has_tries_joined_by(&mut self, joins: u64) -> bool {
+        if self.earliest_try <= joins {
+            self.earliest_try = self.trying().map(|it| it.joins).min().unwrap_or(u64::MAX);
+        }
+        self.earliest_try <= joins
+    }
+
     pub fn waiting(&self) -> impl Iterator<Item = &Waiter> {
         let behind = self.behind.iter().flat_map(|behind| behind.waiting.values());
         self.front.iter().filter(|front| front.waits()).chain(behind)
@@ -117,6 +128,9 @@ impl Waiters {
     }
 
     fn insert(&mut self, mut waiter: Waiter) {
+        if !waiter.waits() {
+            self.earliest_try = self.earliest_try.min(waiter.joins);
+        }
         let Some(front) = &mut self.front else { return self.front = Some(waiter) };
         if waiter.arrival < front.arrival {
             mem::swap(front, &mut waiter);

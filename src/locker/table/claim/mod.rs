@@ -248,13 +248,14 @@ impl OwnClaim {
     }
 
     /// Sends what had to wait for the queue's withdrawals, or repeats a question that one of them
-    /// may have spoilt.
-    pub fn on_surroundings(&mut self, around: &Surroundings) {
-        if let Phase::Asking(asking) = &mut self.phase
-            && asking.has_reason_to_ask(around, self.sent)
-        {
+    /// may have spoilt. Returns whether it has made a message due.
+    pub fn on_surroundings(&mut self, around: &Surroundings) -> bool {
+        let Phase::Asking(asking) = &mut self.phase else { return false };
+        let has_reason = asking.has_reason_to_ask(around, self.sent);
+        if has_reason {
             self.due = Due::Now;
         }
+        has_reason
     }
 
     /// Acts on whichever of the claim's times has come.

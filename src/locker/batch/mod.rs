@@ -183,6 +183,8 @@ where
             Either::Right((granted, _)) => granted.map_err(BatchError::NotRun)?,
         };
         if entries.len() == 1 {
+            // Or dropping the entry would wake this task for nothing, and with it another thread.
+            drop(answer);
             return self.run_alone(guard, id, entries.remove(0).item).await;
         }
         self.run_together(guard, id, entries).await;

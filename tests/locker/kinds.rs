@@ -2,7 +2,7 @@ use std::assert_matches;
 
 use futures_util::future::{join_all, try_join_all};
 use tokio::time::{Instant, sleep};
-use tower_lock::{Error, Hold, Mode, store::Action};
+use tower_lock::{Error, Hold, Locker, Mode, store::Action};
 
 use crate::world::{World, ms, queue, secs};
 
@@ -135,6 +135,26 @@ async fn a_large_semaphore_fills_exactly_and_queues_a_bounded_number_of_claims()
     drop(tries);
     let guards = try_join_all(waiters).await.unwrap();
     assert_eq!(guards.iter().flatten().filter(|guard| guard.is_held()).count(), 1000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_try_behind_a_long_queue_for_permits_is_refused_at_once_while_that_moves() {
+    let world = World::with_round_trip(ms(10));
+    let (here, elsewhere) = (world.locker(), world.locker());
+    let permit = |locker: &Locker| locker.lock("k").permits(1000).into_future();
+    let held = try_join_all((0..1000).map(|_| permit(&elsewhere))).await.unwrap();
+    let _waiters = Vec::from_iter((0..900).map(|_| tokio::spawn(permit(&here))));
+    tokio::spawn(async {
+        for guard in held {
+            sleep(ms(1)).await;
+            drop(guard);
+        }
+    });
+    sleep(ms(100)).await;
+
+    let start = Instant::now();
+    assert_matches!(here.try_lock("k").permits(1000).await, Err(Error::Busy));
+    assert!(start.elapsed() <= ms(10), "{:?}", start.elapsed());
 }
 
 #[tokio::test(start_paused = true)]

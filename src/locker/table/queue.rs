@@ -1,8 +1,8 @@
 //! The local state of each key in use.
 //!
-//! However many wait in a queue, it asks the store with one claim (or one for each permit), on the
-//! terms of the request at the front. A request in strict order gets a queue to itself, and with it
-//! a place of its own in the store.
+//! However many wait in a queue, it asks the store with one claim (or a bounded number, for
+//! permits), on the terms of the request at the front. A request in strict order gets a queue to
+//! itself, and with it a place of its own in the store.
 
 use std::{
     collections::{BTreeSet, VecDeque},

@@ -121,19 +121,22 @@ impl Table {
 
     fn refuse_hopeless_tries(&mut self, index: QueueIndex) {
         let queue = &self.queues[index];
-        let hopeless: SmallVec<Waiter, 4> = if queue.exclusive().is_some() {
+        let claims = || queue.asking().iter().map(|&claim| &self.claims[claim].claim);
+        let sighting_of = |claim: &OwnClaim| claim.asking()?.sighting();
+        let is_in_line = |claim: &OwnClaim| claim.asking().is_some_and(|it| it.is_in_line());
+        let someone_stays =
+            queue.waiters.front().is_some_and(|front| front.patience == Patience::Waits);
+        // A queue for permits that moves always has some claim whose answer is still to come.
+        let is_taken = queue.exclusive().is_some()
+            || someone_stays && claims().any(|it| is_in_line(it) && sighting_of(it).is_some());
+        let hopeless: SmallVec<Waiter, 4> = if is_taken {
             queue.waiters.trying().copied().collect()
         } else {
-            let claims = || queue.asking().iter().map(|&claim| &self.claims[claim].claim);
-            let sighting_of = |claim: &OwnClaim| claim.asking()?.sighting();
             let Some(oldest) = claims().next() else { return };
             let Some(seen) = sighting_of(oldest) else { return };
             if !claims().all(|claim| sighting_of(claim).is_some()) {
                 return;
             }
-            let is_in_line = oldest.asking().is_some_and(|asking| asking.is_in_line());
-            let someone_stays =
-                queue.waiters.front().is_some_and(|front| front.patience == Patience::Waits);
             // A refused try says nothing about later ones, or about those in another mode.
             if !someone_stays && !self.queues[index].waiters.has_tries_joined_by(seen.joins) {
                 return;
@@ -141,7 +144,7 @@ impl Table {
             let is_hopeless = |waiter: &&Waiter| {
                 someone_stays
                     || waiter.had_joined_by(seen.joins)
-                        && (is_in_line || self.options_of(waiter).mode == oldest.mode())
+                        && (is_in_line(oldest) || self.options_of(waiter).mode == oldest.mode())
                         && (seen.is_certain || waiter.patience != Patience::GivesUp)
             };
             self.queues[index].waiters.trying().filter(is_hopeless).copied().collect()

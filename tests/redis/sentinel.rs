@@ -116,7 +116,12 @@ async fn steady_calls_do_not_keep_silent_sentinels_from_being_given_up_on() {
 
     primary.run(&["CLIENT", "KILL", "TYPE", "replica"]).await;
     primary.replicated_to(2).await;
-    join_all(["a", "b", "c"].map(|name| client.take(name))).await;
+    // Out of step, so that some call is always waiting for the sentinels.
+    let take_after = async |tenths: u64| {
+        sleep(Duration::from_millis(100 * tenths)).await;
+        client.take(&tenths.to_string()).await
+    };
+    join_all((0..6).map(take_after)).await;
 }
 
 #[tokio::test]

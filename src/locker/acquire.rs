@@ -255,7 +255,7 @@ impl Ask {
         }
     }
 
-    fn finish(mut self: Box<Self>, mut keys: HeldKeys, entry: Entry) -> Result<Guard, Error> {
+    fn finish(mut self, mut keys: HeldKeys, entry: Entry) -> Result<Guard, Error> {
         let (mut accesses, entered_at) =
             entry.inspect_err(|_| _ = HeldKey::leave_all(&keys, &self.locker, || None))?;
         let is_mixed = !keys.is_empty() && !self.wanted.is_empty();
